@@ -1,0 +1,3 @@
+from rooftune.cli import main
+
+main()

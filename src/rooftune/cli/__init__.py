@@ -1,0 +1,26 @@
+"""The `rooftune` command. Exit status: 0 fine, 1 a wrong result, 2 bad usage."""
+
+import typer
+
+from rooftune.cli import babelstream, info, measuring, tuning
+from rooftune.core.loading import UsageError
+from rooftune.core.space import ConfigError
+from rooftune.core.store import StoreError
+
+app = typer.Typer(
+    help="GPU kernels that tune themselves, and the tools that prove it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (measuring.bench, measuring.check, tuning.tune, babelstream.babelstream, info.info):
+    app.command()(command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="rooftune")
+    except (UsageError, ConfigError, StoreError) as error:
+        typer.echo(f"rooftune: {error}", err=True)
+        raise SystemExit(2) from None

@@ -1,0 +1,113 @@
+"""`rooftune bench` and `rooftune check`."""
+
+import ast
+import itertools
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.text import Text
+
+from rooftune.cli.common import Job, JsonFile, Patterns, Sizes, Steps, Targets, jobs, show
+from rooftune.core import toolchain
+from rooftune.core.cache import clear_cache
+from rooftune.core.loading import UsageError
+from rooftune.measure import record
+from rooftune.measure.benchmark import measure
+from rooftune.measure.checker import Checked, check_without_gpu, run_checks, runs_on_cpu
+from rooftune.measure.inputs import build
+from rooftune.measure.table import plain_table, results_table
+
+
+def _parse_config(text: str | None) -> dict[str, Any] | None:
+    try:
+        config = None if text is None else ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        config = text
+    if config is not None and not isinstance(config, dict):
+        raise UsageError(f"--config takes a Python dict, such as \"{{'stages': 3}}\"; got {text}")
+    return config
+
+
+def bench(
+    targets: Targets = None,
+    case: Patterns = None,
+    size: Sizes = None,
+    config: Annotated[str | None, typer.Option(help="Use this config: a Python dict, whole or in part.")] = None,
+    seconds: Annotated[float, typer.Option(min=0, help="Time to spend timing each case.")] = 1.0,
+    list_cases: Annotated[bool, typer.Option("--list", help="List the cases and stop.")] = False,
+    json: JsonFile = None,
+) -> None:
+    """Check each case, then time it beside its peers."""
+    wanted, given = jobs(targets, case, size), _parse_config(config)
+    if list_cases:
+        show(*(f"{job.op.name} {name}" for job in wanted for name in job.cases))
+        return
+    untimed = []
+    if not torch.cuda.is_available():
+        untimed = [job for job in wanted if not runs_on_cpu(job.op, next(iter(job.cases.values())))]
+        wanted = [job for job in wanted if job not in untimed]
+
+    results, skipped = [], []
+    with Steps(sum(len(job.cases) for job in wanted)) as steps:
+        for job in wanted:
+            for name, make in job.cases.items():
+                steps.begin(f"{job.op.name} {name}")
+                try:
+                    results.append(measure(job.op, build(make), name, given, seconds))
+                except torch.OutOfMemoryError:
+                    skipped.append(f"{job.op.name} {name} skipped: the case and its reference do not fit in GPU memory")
+                clear_cache()
+                torch.cuda.empty_cache()
+    if wanted:
+        machine = record.machine()
+        show(f"{machine['gpu'] or 'CPU'}, PyTorch {machine['torch']}, Triton {machine['triton']}")
+        show(results_table(results), *skipped)
+
+    checks = []
+    if untimed:
+        show("There is no GPU here, so no kernel is timed. They are checked instead, as by `rooftune check`.")
+        checks = _check([job._replace(cases=job.op.checks or job.cases) for job in untimed], configs=1)
+    if json:
+        record.write(json, "bench" if wanted else "check", results if wanted else checks)
+    if any(result.fault for result in results) or any(checked.fault for checked in checks):
+        raise typer.Exit(1)
+
+
+def _check(wanted: list[Job], configs: int) -> list[Checked]:
+    on_gpu = torch.cuda.is_available()
+    checks: list[Checked] = []
+    if not toolchain.INSTALLED and any(job.op.folder for job in wanted):
+        show("Triton is not installed (it exists for Linux only), so the built-in kernels cannot be checked here.")
+        wanted = [job for job in wanted if not job.op.folder]
+    with Steps(len(wanted)) as steps, torch.no_grad():
+        for target, op, cases in wanted:
+            steps.begin(f"check {op.name}")
+            checks += run_checks(op, cases, configs) if on_gpu else check_without_gpu(target, op, cases, configs)
+
+    rows, notes = [], []
+    for (op_name, name, how), group in itertools.groupby(checks, lambda x: (x.op, x.case, x.how)):
+        batch = list(group)
+        errors, wrong = [x.error for x in batch if x.error is not None], sum(x.fault is not None for x in batch)
+        verdict = Text(f"{wrong} FAILED", "bold red") if wrong else Text("" if how == "skipped" else "ok", "green")
+        how = "compiled for sm_90" if how == "compiled" else how
+        rows.append([f"{op_name} {name}", how, str(len(batch)), f"{max(errors):.1e}" if errors else "", verdict])
+        notes += [f"{op_name} {name} {x.config}: {x.fault}" for x in batch if x.fault]
+        notes += [f"{op_name} {name}: {x.note}" for x in batch if x.note]
+    show(plain_table(("case", "how", "configs", "worst error", ""), rows, left=2), *notes)
+    return checks
+
+
+def check(
+    targets: Targets = None,
+    case: Patterns = None,
+    size: Sizes = None,
+    configs: Annotated[int, typer.Option(min=0, help="Configs per case: the one in use, then others. 0 is all.")] = 4,
+    json: JsonFile = None,
+) -> None:
+    """Run configs against the reference. Without a GPU, interpret the plain Triton kernels and compile the rest."""
+    checks = _check(jobs(targets, case, size, small=True), configs)
+    if json:
+        record.write(json, "check", checks)
+    if any(checked.fault for checked in checks):
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""What every op builds on: the declaration, configs, arrays, launches and GPU facts."""

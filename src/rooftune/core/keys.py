@@ -1,0 +1,112 @@
+"""How problems and sources are told apart."""
+
+import hashlib
+import inspect
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+
+from rooftune.core.arrays import dtype_name, is_array
+
+_SCALARS = (bool, int, float, str, type(None), torch.dtype)
+
+
+def bucket(size: int, per_octave: int = 2) -> int:
+    """Round a size up to one of a few steps per power of two: 1, 2, 3, 4, 6, 8, 12, 16 and so on."""
+    step = max(1, (1 << max(0, (size - 1).bit_length() - 1)) // per_octave)
+    return math.ceil(size / step) * step
+
+
+def _describe(value: Any) -> str:
+    if is_array(value):
+        strides = value.stride() if isinstance(value, torch.Tensor) else getattr(value, "strides", ())
+        steps = [abs(stride) for stride, size in zip(strides, value.shape, strict=False) if size > 1]
+        order = "" if steps == sorted(steps, reverse=True) else ".T"
+        return f"{dtype_name(value.dtype)}[{'x'.join(str(bucket(size)) for size in value.shape)}]{order}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(_describe, value))})"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return str(bucket(value) if value > 0 else value)
+    if isinstance(value, _SCALARS) and not isinstance(value, float):
+        return str(value)
+    return type(value).__name__
+
+
+def default_key(*args: Any, **kwargs: Any) -> str:
+    """Types, rounded sizes and flags. The values of arrays and of floats play no part."""
+    return ", ".join([*map(_describe, args), *(f"{name}={_describe(kwargs[name])}" for name in sorted(kwargs))])
+
+
+def exact_signature(args: tuple, kwargs: dict[str, Any]) -> tuple | None:
+    """Equal for two calls only if they are sure to get the same config. None if that cannot be told."""
+    signature: list[Any] = [*kwargs]
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, torch.Tensor):
+            signature += value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
+        elif isinstance(value, _SCALARS):
+            signature += type(value), value
+        elif is_array(value):
+            signature += type(value), value.shape, getattr(value, "strides", ()), value.dtype, str(value.device)
+        else:
+            return None
+    return tuple(signature)
+
+
+def _code_texts(code: CodeType) -> Iterator[str]:
+    yield f"{code.co_code.hex()} {code.co_names}"
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_texts(constant)
+        else:
+            yield repr(sorted(constant, key=repr) if isinstance(constant, frozenset) else constant)
+
+
+def names_in(code: CodeType) -> list[str]:
+    """The global and attribute names that a function's code mentions, inner functions included."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant)]
+    return sorted({*code.co_names, *inner})
+
+
+def _is_installed(value: Any) -> bool:
+    module = value if inspect.ismodule(value) else inspect.getmodule(value)
+    file = getattr(module, "__file__", None) or ""
+    return "-packages" in file or file.startswith(str(Path(inspect.__file__).parent))
+
+
+def _texts(value: Any, seen: set[int]) -> Iterator[str]:
+    """The code of a function, and of the kernels, helpers and constants that it refers to."""
+    if id(value) in seen:
+        return
+    if isinstance(value, _SCALARS):
+        yield repr(value)
+        return
+    seen.add(id(value))
+    package = type(value).__module__.partition(".")[0]
+    if isinstance(value, Path):
+        yield from (file.read_text() for file in sorted(value.glob("*.py")))
+    elif package == "triton":  # a kernel, a wrapper around one, or a constexpr
+        yield from _texts(getattr(value, "fn", None) or getattr(value, "value", None), seen)
+    elif package == "cupy":  # a RawKernel, RawModule or ElementwiseKernel
+        yield str(getattr(value, "code", None) or getattr(value, "operation", ""))
+    elif hasattr(value, "__wrapped__"):
+        yield from _texts(value.__wrapped__, seen)
+    elif inspect.isfunction(value) and (len(seen) == 1 or not _is_installed(value) or "triton" in value.__globals__):
+        yield from _code_texts(value.__code__)
+        names = names_in(value.__code__)
+        used = [value.__globals__[name] for name in names if name in value.__globals__]
+        used += [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
+        for item in used:
+            if inspect.ismodule(item) and not _is_installed(item):
+                for name in names:
+                    yield from _texts(vars(item).get(name), seen)
+            else:
+                yield from _texts(item, seen)
+
+
+def source_digest(*roots: Any) -> str:
+    """A digest of some functions with all that they use, or of a folder's Python files."""
+    return hashlib.sha256("\0".join(text for root in roots for text in _texts(root, set())).encode()).hexdigest()[:16]

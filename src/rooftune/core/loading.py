@@ -1,0 +1,70 @@
+"""Finding ops and their cases from what a user types."""
+
+import fnmatch
+import importlib.util
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from rooftune.core.op import Op, registry
+
+
+class UsageError(ValueError):
+    """A request that names something that is not there."""
+
+
+def _load_file(path: Path) -> list[Op]:
+    name = f"rooftune_ops_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not path.is_file() or spec is None or spec.loader is None:
+        raise UsageError(f"{path}: no such Python file")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    sys.path.insert(0, str(path.resolve().parent))
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise UsageError(f"{path}: {type(error).__name__}: {error}") from error
+    ops = list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, Op)))
+    if not ops:
+        raise UsageError(f"{path} declares no op; decorate a function with @rooftune.op")
+    return ops
+
+
+def builtin_ops() -> list[Op]:
+    return sorted((op for op in registry.values() if op.folder), key=lambda op: op.name.partition(".")[0])
+
+
+def load(target: str) -> list[Op]:
+    """The ops of a built-in family (stream), one built-in op (stream.dot), a file, or FILE:NAME."""
+    file, _, name = target.rpartition(":") if ".py:" in target else (target, "", "")
+    if file.endswith(".py"):
+        ops = _load_file(Path(file))
+    else:
+        ops, name = builtin_ops(), target
+    found = [op for op in ops if not name or name in (op.name, op.name.partition(".")[0])]
+    if not found:
+        raise UsageError(f"no op named {name!r}; give a Python file or one of {', '.join(op.name for op in ops)}")
+    return found
+
+
+def select_cases(
+    op: Op, declared: dict[str, Callable[[], Any]], patterns: Iterable[str] = (), sizes: Iterable[str] = ()
+) -> dict[str, Callable[[], Any]]:
+    """The declared cases that contain one of the patterns, and a case for each size. Neither means all."""
+    patterns, sizes = list(patterns), list(sizes)
+    if not patterns and not sizes:
+        return declared
+    cases = {
+        name: case
+        for name, case in declared.items()
+        if any(pattern in name or fnmatch.fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
+    }
+    for size in sizes:
+        if op.sized is None:
+            raise UsageError(f"{op.name} takes no sizes: add a case to its declaration, or declare sized=")
+        try:
+            cases[size] = op.sized(size)
+        except ValueError as error:
+            raise UsageError(f"size {size!r} does not suit {op.name}: {error}") from None
+    return cases

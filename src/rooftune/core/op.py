@@ -1,0 +1,196 @@
+"""The op: one declaration that the checker, the benchmark and the tuner all work from."""
+
+import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from rooftune.core import arrays, store, toolchain
+from rooftune.core.cache import Cache
+from rooftune.core.declaration import Call, Cost, Part, Peer
+from rooftune.core.gpu import gpu_of
+from rooftune.core.keys import default_key, exact_signature, source_digest
+from rooftune.core.space import Config, ConfigError, Space
+from rooftune.core.workspace import capture_id
+
+Cases = Mapping[str, Callable[[], Any]]
+
+on_missing_entry: ContextVar[Callable[["Op", Call], None] | None] = ContextVar("on_missing_entry", default=None)
+"""Called when a problem has no tuned entry, and may store one. `tuning()` sets it."""
+
+registry: dict[str, "Op"] = {}
+
+
+class Choice(NamedTuple):
+    """A config, and where it came from."""
+
+    config: Config
+    source: str
+
+
+class Op:
+    """A function with a config space, a reference and what else it takes to judge it. See docs/ops.md."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *,
+        space: Mapping[str, Iterable[Any]],
+        reference: Callable[..., Any],
+        name: str | None = None,
+        default: Mapping[str, Any] | Callable[..., Mapping[str, Any]] | None = None,
+        constraints: Mapping[str, Callable[..., Any]] | None = None,
+        problem: Callable[..., Any] | None = None,
+        key: Callable[..., Any] = default_key,
+        cost: Callable[..., Cost | tuple[float, float]] | None = None,
+        tolerance: float | Callable[..., float] | None = None,
+        mutates: Iterable[str] = (),
+        peers: Mapping[str, Callable[..., Any] | Peer] | None = None,
+        cases: Cases | None = None,
+        checks: Cases | None = None,
+        sized: Callable[[str], Callable[[], Any]] | None = None,
+        prepare: Callable[..., Any] | None = None,
+        parts: Callable[[Any], Mapping[str, Part]] | None = None,
+        clock: Literal["device", "wall"] = "device",
+        folder: Path | None = None,
+    ) -> None:
+        """`folder` marks a built-in op: its source is that folder, and its function looks up its own config."""
+        functools.update_wrapper(self, function)
+        self.function = function
+        self.name = name or function.__name__
+        self.space = Space(space, constraints)
+        self.reference, self.default, self.problem, self.key = reference, default, problem, key
+        self.cost, self.tolerance, self.sized = cost, tolerance, sized
+        self.prepare, self.parts, self.clock, self.folder = prepare, parts, clock, folder
+        self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
+        self.peers = {label: peer if isinstance(peer, Peer) else Peer(peer) for label, peer in (peers or {}).items()}
+        self.cases, self.checks = dict(cases or {}), dict(checks or {})
+        self.signature = inspect.signature(function)
+        self._chosen: Cache[Any, Config] = Cache(1024)
+        self._check_declaration()
+        registry[self.name] = self
+
+    def _check_declaration(self) -> None:
+        parameters = self.signature.parameters
+        if "config" not in parameters:
+            raise TypeError(f"{self.name} must take a keyword argument named config")
+        for name in self.mutates:
+            if name not in parameters:
+                raise TypeError(f"mutates names {name!r}, which is not a parameter of {self.name}")
+        for label, case in (self.cases | self.checks).items():
+            if not callable(case):
+                raise TypeError(f"case {label!r} of {self.name} must be a function that returns the arguments")
+        if isinstance(self.default, Mapping):
+            self.space.config({**self.space[0], **self.default})
+
+    def __repr__(self) -> str:
+        return f"<rooftune op {self.name}>"
+
+    def __call__(self, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Any:
+        signature = exact_signature(args, kwargs) if config is None else None
+        chosen = self._chosen.get(signature)
+        if chosen is None:
+            chosen = self.choose(Call(*args, **kwargs), config).config
+            if signature is not None:
+                self._chosen.put(signature, chosen)
+        if self.prepare is not None:
+            kwargs["prepared"] = self.prepare(*args, config=chosen, **kwargs)
+        return self.function(*args, config=chosen, **kwargs)
+
+    def describe(self, call: Call) -> Call:
+        """What `key`, `default`, `constraints`, `cost` and `tolerance` are called with."""
+        return Call(call.to(self.problem)) if self.problem else call
+
+    def refusal(self, config: Config, described: Call) -> str | None:
+        """Why this config cannot run this problem, if it cannot."""
+        return self.space.refusal(config, *described.args, **described.kwargs)
+
+    def default_config(self, described: Call) -> Config:
+        """What the default rule picks. Without a rule, the first valid config."""
+        if self.default is None:
+            for config in itertools.islice(self.space, 100_000):
+                if self.refusal(config, described) is None:
+                    return config
+            reason = self.refusal(self.space[0], described)
+            raise ConfigError(f"{self.name} found no valid config for this problem ({reason}); give it a default=")
+        values = self.default if isinstance(self.default, Mapping) else described.to(self.default)
+        return self.validate({**self.space[0], **values}, described)
+
+    def validate(self, values: Mapping[str, Any], described: Call) -> Config:
+        """The config with these values, the default's filling any gaps, or a `ConfigError` with the reason."""
+        try:
+            if isinstance(values, Mapping) and self.space.parameters.keys() - values.keys():
+                values = {**self.default_config(described), **values}
+            config = self.space.config(values)
+        except ConfigError as error:
+            raise ConfigError(f"{self.name}: {error}") from None
+        if reason := self.refusal(config, described):
+            raise ConfigError(f"{self.name}: config {config} is not valid for this problem: {reason}")
+        return config
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """Changes when the op's source does."""
+        return source_digest(self.folder or self.function, self.prepare if self.folder is None else None)
+
+    def entry(self, call: Call, config: Mapping[str, Any]) -> store.Entry:
+        """The entry that would hold this config for this call, on this card and toolchain."""
+        gpu = gpu_of(arrays.device_of(call))
+        problem = str(self.describe(call).to(self.key))
+        return store.Entry(self.name, problem, gpu.name if gpu else "CPU", dict(config), toolchain.VERSION)
+
+    def choose(self, call: Call, config: Mapping[str, Any] | None = None) -> Choice:
+        """The config for a call: the one given, else the tuned one, else the default rule's. Never searches."""
+        described = self.describe(call)
+        if config is not None:
+            return Choice(self.validate(config, described), "given")
+        tuned = self._tuned(call, described)
+        tune = on_missing_entry.get()
+        if tuned is None and tune is not None:
+            gpu = gpu_of(arrays.device_of(call))
+            if gpu is None or not capture_id(gpu.index):
+                tune(self, call)
+                tuned = self._tuned(call, described)
+        return Choice(tuned, "tuned") if tuned is not None else Choice(self.default_config(described), "default rule")
+
+    def _tuned(self, call: Call, described: Call) -> Config | None:
+        wanted, path = self.entry(call, {}), store.user_file()
+        entries = [entry for entry in store.table(path).get((self.name, wanted.problem), ()) if entry.gpu == wanted.gpu]
+        for entry in entries:
+            if entry.triton == wanted.triton and entry.source == self.digest:
+                try:
+                    config = self.space.config(entry.config)
+                except ConfigError as error:
+                    warnings.warn(
+                        f"{path}: the config for {self.name} {entry.problem} is not used: {error}", stacklevel=2
+                    )
+                    return None
+                # A bucket holds many problems, and its winner need not be valid for each.
+                return config if self.refusal(config, described) is None else None
+        if entries:
+            same_triton = any(entry.triton == wanted.triton for entry in entries)
+            change = "its source has" if same_triton else f"Triton (then {entries[0].triton}) has"
+            warnings.warn(
+                f"{path}: the config for {self.name} {wanted.problem} is not used: {change} changed. Tune it again.",
+                stacklevel=2,
+            )
+        return None
+
+
+def op(**declaration: Any) -> Callable[[Callable[..., Any]], Op]:
+    """Declare a function as an op. Only `space` and `reference` are required; `Op` lists the rest."""
+    return lambda function: Op(function, **declaration)
+
+
+def as_op(target: Any) -> Op:
+    """The op behind an op, a built-in function or a registered name."""
+    if isinstance(target, Op):
+        return target
+    for candidate in registry.values():
+        if target is candidate.function or (isinstance(target, str) and target == candidate.name):
+            return candidate
+    raise TypeError(f"{target!r} is not an op: pass a rooftune function, or one declared with @rooftune.op")

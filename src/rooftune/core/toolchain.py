@@ -1,0 +1,186 @@
+"""Everything that depends on Triton's release. Nothing else in the package asks for it."""
+
+import functools
+import inspect
+import math
+import os
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any
+from unittest import mock
+
+from rooftune.core.cache import clear_cache
+from rooftune.core.gpu import Gpu, pretend
+
+INSTALLED = find_spec("triton") is not None
+"""Triton exists for Linux only. Without it, calls on CPU arrays still work."""
+
+if INSTALLED:
+    import triton
+
+VERSION: str = triton.__version__ if INSTALLED else "none"
+RELEASE = tuple(int(part) for part in re.findall(r"\d+", VERSION)[:2])
+INTERPRETING: bool = INSTALLED and bool(triton.knobs.runtime.interpret)
+
+KNOWN_LAUNCHER = RELEASE <= (3, 9)
+"""Whether the launcher's private calling convention is one that `raw_launcher` knows."""
+
+OPTIONS = {"enable_fp_fusion": True}
+"""Options for every kernel. From 3.9 a multiply and an add are fused only on request."""
+
+
+def gluon_copies() -> tuple[Any, Any]:
+    """Gluon's TMA load and store, which were renamed in 3.8."""
+    from triton.experimental.gluon.language.nvidia.hopper import tma
+
+    if RELEASE >= (3, 8):
+        return tma.async_load, tma.async_store
+    return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
+
+
+def raw_launcher(compiled: Any, grid: int, fixed: tuple) -> Callable[[int, tuple], None]:
+    """A function of a stream and the leading arguments that enters Triton's C launcher at once.
+
+    Pointers come as integers and TMA descriptors come encoded.
+    """
+    launcher = compiled.run
+    if launcher.global_scratch_size or launcher.profile_scratch_size:
+        raise RuntimeError(f"{compiled.name} asks for scratch memory, which a direct launch does not supply")
+    enter = launcher.launch
+    if inspect.isfunction(enter):  # a wrapper that encodes descriptors anew for each launch
+        enter = inspect.getclosurevars(enter).nonlocals["launcher"]
+    function, meta, overlap = compiled.function, compiled.packed_metadata, launcher.launch_pdl
+
+    if RELEASE < (3, 7):
+        head = (function, False, overlap, None, None, meta, None, None, None)
+        return lambda stream, leading: enter(grid, 1, 1, stream, *head, *leading, *fixed)
+
+    kinds, types = launcher.arg_annotations, launcher.kernel_signature
+    return lambda stream, leading: enter(
+        grid, 1, 1, stream, function, False, overlap, meta, None, None, None, None, None, kinds, types, leading + fixed
+    )
+
+
+def encode_descriptor(compiled: Any, position: int, descriptor: Any) -> tuple:
+    """The launcher's arguments for a kernel's `position`-th TMA descriptor."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg
+
+    unused = (None,) if RELEASE >= (3, 8) else ()
+    return tuple(make_tensordesc_arg(descriptor, compiled.metadata.tensordesc_meta[position], *unused))
+
+
+@functools.cache
+def mend_interpreter() -> None:
+    """3.6's interpreter reads loop bounds with int() of a 1-D array, which NumPy 2.4 refuses."""
+    if RELEASE != (3, 6):
+        return
+    from triton.runtime import interpreter
+
+    patch = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor: Any, scope: Any) -> None:
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_mend
+
+
+@dataclass(frozen=True)
+class Launched:
+    """One launch that `record_launches` saw."""
+
+    compiled: Any
+    programs: int
+    gluon: bool
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the machine code of one kernel uses."""
+
+    name: str
+    registers: int
+    spill_bytes: int
+    shared_bytes: int
+    warps: int
+    instructions: Counter[str]
+
+
+class _OfflineDriver:
+    """The three answers that Triton needs from a driver in order to compile."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.arch = gpu.capability[0] * 10 + gpu.capability[1]
+
+    def get_current_target(self) -> Any:
+        return triton.backends.compiler.GPUTarget("cuda", self.arch, 32)
+
+    def get_current_device(self) -> str:
+        return f"sm_{self.arch}"  # keys Triton's per-device cache apart from any real card's
+
+    def get_current_stream(self, device: object = None) -> int:
+        return 0
+
+
+_recording = False
+
+
+def recording() -> bool:
+    """Whether launches must go through Triton's own entry point, to be seen there."""
+    return _recording
+
+
+@contextmanager
+def record_launches(compile_for: Gpu | None = None) -> Iterator[list[Launched]]:
+    """Collect every Triton launch made inside, in any thread.
+
+    With `compile_for`, CPU arrays take that card's paths, and kernels are compiled for it and not run.
+    """
+    launches: list[Launched] = []
+    if not INSTALLED:
+        yield launches
+        return
+    run = triton.JITFunction.run
+
+    def run_and_record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
+        if not warmup:
+            if callable(grid):
+                grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+            launches.append(Launched(compiled, math.prod(grid), kernel.is_gluon()))
+        return compiled
+
+    with ExitStack() as stack:
+        stack.callback(clear_cache)
+        clear_cache()
+        stack.enter_context(mock.patch.dict(globals(), _recording=True))
+        stack.enter_context(mock.patch.object(triton.JITFunction, "run", run_and_record))
+        if compile_for is not None:
+            stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _OfflineDriver(compile_for)))
+            stack.enter_context(pretend(compile_for))
+        yield launches
+
+
+def resources(compiled: Any) -> Resources:
+    """Read a compiled kernel's machine code. Needs no GPU."""
+    tool = triton.knobs.nvidia.cuobjdump.path
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        listing = subprocess.run(
+            [tool, "-res-usage", "-sass", file.name],
+            capture_output=True,
+            text=True,
+            check=True,
+            env={**os.environ, "PATH": os.pathsep.join([os.path.dirname(tool), os.environ.get("PATH", "")])},
+        ).stdout
+    registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", listing)[0]
+    instructions = Counter(re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9]*)", listing))
+    meta = compiled.metadata
+    return Resources(compiled.name, int(registers), int(stack), meta.shared, meta.num_warps, instructions)

@@ -1,0 +1,55 @@
+"""Scratch memory that two launches can never use at the same time.
+
+A launch borrows the workspace of its stream, so stream order keeps borrowers apart. A CUDA graph may be
+replayed on any stream at any time, so each capture gets a workspace of its own, from the graph's pool.
+"""
+
+import ctypes
+import functools
+import threading
+
+import torch
+
+from rooftune.core.cache import Cache
+from rooftune.core.gpu import Gpu
+from rooftune.core.launch import current_device, current_stream
+
+COUNTER_BYTES = 1 << 10
+"""The workspace starts with int32 counters. They are zero at each launch, and the kernel leaves them zero."""
+SCRATCH_BYTES = 1 << 17
+"""After the counters comes scratch with no known content."""
+
+_PER_THREAD_STREAM = 2  # CUDA's one handle that names a different stream in each thread
+
+_workspaces: Cache[tuple[int, int, int, int], torch.Tensor] = Cache(32)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def capture_id(index: int) -> int:
+    """A number for the graph capture under way on this device's current stream, or 0 if there is none."""
+    if index < 0 or (current_device() == index and not torch.cuda.is_current_stream_capturing()):
+        return 0
+    status, number = ctypes.c_int(), ctypes.c_uint64()
+    with torch.cuda.device(index):
+        error = _driver().cuStreamGetCaptureInfo_v2(
+            ctypes.c_void_p(current_stream(index)), ctypes.byref(status), ctypes.byref(number), None, None, None
+        )
+    if error:
+        raise RuntimeError(f"CUDA could not say whether the stream is being captured (error {error})")
+    return number.value + 1 if status.value else 0
+
+
+def workspace(gpu: Gpu) -> torch.Tensor:
+    """The workspace for one launch on the current stream. Hold on to it until the launch is queued."""
+    index = gpu.index
+    stream = current_stream(index) if index >= 0 else _PER_THREAD_STREAM
+    key = (index, stream, capture_id(index), threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
+    memory = _workspaces.get(key)
+    if memory is None:
+        memory = torch.zeros(COUNTER_BYTES + SCRATCH_BYTES, dtype=torch.uint8, device=gpu.device)
+        _workspaces.put(key, memory)
+    return memory

@@ -1,0 +1,5 @@
+"""Matrix products."""
+
+from rooftune.gemm.api import matmul
+
+__all__ = ["matmul"]

@@ -1,0 +1,1 @@
+"""Checking and timing. Nothing here names an op."""

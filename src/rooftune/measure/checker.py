@@ -1,0 +1,149 @@
+"""`check`: run configs against the reference, on the GPU or, without one, in the interpreter and the compiler."""
+
+import json
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rooftune.core import toolchain
+from rooftune.core.declaration import Call
+from rooftune.core.gpu import H100, INTERPRETER, pretend
+from rooftune.core.loading import load
+from rooftune.core.op import Op
+from rooftune.core.space import Config, plain
+from rooftune.measure.accuracy import Judge
+from rooftune.measure.contender import Contender
+from rooftune.measure.inputs import build, private_copy
+
+Cases = Mapping[str, Callable[[], Any]]
+
+MOST_INTERPRETED_PROGRAMS = 5000
+"""The interpreter takes about a millisecond for the smallest program."""
+
+
+@dataclass
+class Checked:
+    op: str
+    case: str
+    config: dict[str, Any]
+    how: str
+    """ran, interpreted, compiled or skipped"""
+    error: float | None = None
+    fault: str | None = None
+    note: str = ""
+
+
+def describe_error(error: BaseException) -> str:
+    """One line for an exception. Triton wraps the cause in the source of each caller."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1] if 'Compilation' in type(error).__name__ else lines[0]}"
+
+
+def some_configs(op: Op, call: Call, count: int) -> list[Config]:
+    """The config in use, then other valid ones drawn at random, the same each time. A count of 0 means all."""
+    described, configs = op.describe(call), [op.choose(call).config]
+    for number in random.Random(0).sample(range(op.space.size), min(op.space.size, 1_000_000 if not count else 20_000)):
+        if len(configs) == count:
+            break
+        config = op.space[number]
+        if config != configs[0] and op.refusal(config, described) is None:
+            configs.append(config)
+    return configs
+
+
+def run_checks(op: Op, cases: Cases, count: int, how: str = "ran") -> Iterator[Checked]:
+    for name, case in cases.items():
+        call = build(case)
+        judge = Judge(op, call)
+        for config in some_configs(op, call, count):
+            checked = Checked(op.name, name, {key: plain(value) for key, value in config.items()}, how)
+            try:
+                verdict = judge(Contender.of_op(op, call, config))
+                checked.error, checked.fault = verdict.error, verdict.fault
+            except Exception as error:
+                checked.fault = describe_error(error)
+            yield checked
+
+
+def _compile(op: Op, name: str, case: Callable[[], Any], count: int) -> tuple[list[Checked], list[toolchain.Launched]]:
+    checks = []
+    with toolchain.record_launches(compile_for=H100) as launches:
+        call = build(case)
+        for config in some_configs(op, call, count):
+            checks.append(Checked(op.name, name, {key: plain(value) for key, value in config.items()}, "compiled"))
+            try:
+                Contender.of_op(op, call, config).once(private_copy(call))
+            except Exception as error:
+                checks[-1].fault = describe_error(error)
+    return checks, launches
+
+
+def runs_on_cpu(op: Op, case: Callable[[], Any]) -> bool:
+    """Whether this is a user's CPU code, which a machine without a GPU can run and time."""
+    if op.folder:
+        return False
+    try:
+        checks, launches = _compile(op, "", case, 1)
+    except (AssertionError, ImportError, RuntimeError):  # the case itself asks for a GPU
+        return False
+    return not launches and checks[0].fault is None
+
+
+def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator[Checked]:
+    """Compile each config for sm_90, and run the plain Triton ones in the interpreter, in a subprocess."""
+    to_interpret = []
+    for name, case in cases.items():
+        try:
+            checks, launches = _compile(op, name, case, count)
+        except (AssertionError, ImportError, RuntimeError) as error:
+            yield Checked(op.name, name, {}, "skipped", note=f"the case needs a GPU ({describe_error(error)})")
+            continue
+        if not launches and not any(checked.fault for checked in checks):
+            yield from run_checks(op, {name: case}, count)
+            continue
+        if max((launch.programs for launch in launches), default=0) > MOST_INTERPRETED_PROGRAMS:
+            checks[0].note = "too large for the interpreter: declare a small case in checks="
+        elif op.folder or (launches and not any(launch.gluon for launch in launches)):
+            to_interpret.append(name)
+        yield from checks
+    if to_interpret:
+        yield from _interpret(target, op, to_interpret, count)
+
+
+def _interpret(target: str, op: Op, names: list[str], count: int) -> Iterator[Checked]:
+    with tempfile.TemporaryDirectory() as folder:
+        answers = Path(folder, "checked.json")
+        done = subprocess.run(
+            [sys.executable, "-m", __name__, json.dumps([target, op.name, names, count, str(answers)])],
+            env={**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(sys.path)},
+            capture_output=True,
+            text=True,
+        )
+        if done.returncode:
+            cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1]
+            yield Checked(op.name, ", ".join(names), {}, "interpreted", fault=f"the interpreter stopped: {cause}")
+        else:
+            yield from (Checked(**checked) for checked in json.loads(answers.read_text()))
+
+
+def _serve_interpreter(target: str, op_name: str, names: list[str], count: int, answers: str) -> None:
+    toolchain.mend_interpreter()
+    (op,) = (op for op in load(target) if op.name == op_name)
+    declared = op.cases | op.checks
+    cases = {name: declared[name] if name in declared else op.sized(name) for name in names}  # type: ignore[misc]
+    with pretend(INTERPRETER), torch.no_grad():
+        Path(answers).write_text(json.dumps([vars(x) for x in run_checks(op, cases, count, "interpreted")]))
+
+
+if __name__ == "__main__":
+    _serve_interpreter(*json.loads(sys.argv[1]))

@@ -1,0 +1,1 @@
+"""Tuning. Nothing here names an op."""

@@ -1,0 +1,138 @@
+"""The public streaming functions, and their declarations as ops."""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rooftune.core.arrays import dtype_name, refuse_gradients, same_device, same_dtype, through_torch
+from rooftune.core.cache import Cache
+from rooftune.core.declaration import Call
+from rooftune.core.op import Op
+from rooftune.core.views import check_output, signature
+from rooftune.stream import cases, reference, space
+from rooftune.stream.plan import Plan, Tensor, dot_plan, elementwise_plan
+
+Array = Any
+Options = Mapping[str, Any] | None
+
+_NAMES = {  # what each function calls the kernels' x, y and out
+    "copy": ("a", "a", "out"),
+    "mul": ("c", "c", "out"),
+    "add": ("a", "b", "out"),
+    "triad": ("b", "c", "out"),
+    "nstream": ("b", "c", "a"),
+    "dot": ("a", "b", "out"),
+}
+_plans: Cache[tuple, Plan] = Cache(1024)
+
+
+def copy(a: Array, *, out: Array = None, config: Options = None) -> Array:
+    """A copy of `a`."""
+    return _run("copy", a, a, 1.0, out, config)
+
+
+def mul(c: Array, s: float, *, out: Array = None, config: Options = None) -> Array:
+    """`s * c`."""
+    return _run("mul", c, c, float(s), out, config)
+
+
+def add(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Array:
+    """`a + b`."""
+    return _run("add", a, b, 1.0, out, config)
+
+
+def triad(b: Array, c: Array, s: float, *, out: Array = None, config: Options = None) -> Array:
+    """`b + s * c`."""
+    return _run("triad", b, c, float(s), out, config)
+
+
+def nstream(a: Array, b: Array, c: Array, s: float, *, config: Options = None) -> Array:
+    """`a += b + s * c`, in place. Returns `a`."""
+    if a is None:
+        raise TypeError("a must be an array; got None")
+    return _run("nstream", b, c, float(s), a, config)
+
+
+def dot(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Array:
+    """The sum of `a * b`, with the same bits on every run. Half-precision inputs give float32."""
+    return _run("dot", a, b, 1.0, out, config)
+
+
+def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -> Array:
+    try:
+        at_x, at_y, at_out = x.data_ptr(), y.data_ptr(), 0 if out is None else out.data_ptr()
+        key = (
+            kind,
+            signature(x),
+            y is x or signature(y),
+            out is None or signature(out),
+            (at_x | at_y | at_out) & 15 and (at_x & 15, at_y & 15, at_out & 15),
+            config and repr(config),
+        )
+    except AttributeError:
+        key = None
+    if key is None:
+        names = _NAMES[kind]
+        return through_torch(
+            lambda **named: _run(kind, named[names[0]], named[names[1]], s, named.get(names[2]), config),
+            dict(zip(names, (x, y, out), strict=True)),
+            written=names[2],
+        )
+    plan = _plans.get(key) or _plans.put(key, _make_plan(kind, x, y, out, config))
+    return plan(x, y, s, out, at_x, at_y, at_out)
+
+
+def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Options) -> Plan:
+    x_name, y_name, out_name = _NAMES[kind]
+    inputs = {x_name: x, y_name: y}
+    same_device(inputs if out is None else inputs | {out_name: out})
+    same_dtype(inputs, space.DTYPES)
+    if x.shape != y.shape:
+        raise ValueError(f"{x_name} has shape {tuple(x.shape)} and {y_name} has {tuple(y.shape)}; they must match")
+    problem = space.Problem.of(kind, x)
+    if out is not None:
+        check_output(out, () if kind == "dot" else x.shape, out_name)
+        if out.dtype != problem.result_dtype():
+            raise TypeError(
+                f"{out_name} is {dtype_name(out.dtype)}; the result is {dtype_name(problem.result_dtype())}"
+            )
+    flagged = any(tensor.requires_grad or tensor.is_neg() for tensor in (x, y, out) if tensor is not None)
+
+    def by_way_of_plain_tensors(x: Tensor, y: Tensor, s: float, out: Tensor | None, *addresses: int) -> Tensor:
+        refuse_gradients(f"rooftune.stream.{kind}", x, y, out)
+        target = None if out is None else out.detach().resolve_neg()
+        result = _run(kind, x.detach().resolve_neg(), y.detach().resolve_neg(), s, target, config)
+        return result if out is None else out.copy_(result) if out.is_neg() else out
+
+    if flagged:
+        return by_way_of_plain_tensors
+    operands = {"copy": (x,), "mul": (x, 1.0), "triad": (x, y, 0.4), "nstream": (out, x, y, 0.4)}.get(kind, (x, y))
+    chosen = OPS[kind].choose(Call(*operands, **({"out": out} if out_name == "out" else {})), config).config
+    if problem.gpu is None:
+        return lambda x, y, s, out, *addresses: reference.on_cpu(kind, x, y, s, out)
+    return (dot_plan if kind == "dot" else elementwise_plan)(problem, problem.gpu, chosen, x, y, out)
+
+
+def _declare(function: Any) -> Op:
+    kind = function.__name__
+    return Op(
+        function,
+        name=f"stream.{kind}",
+        problem=functools.partial(space.Problem.of, kind),
+        key=space.Problem.key,
+        space=space.DOT_SPACE if kind == "dot" else space.ELEMENTWISE_SPACE,
+        default=space.default,
+        reference=reference.REFERENCES[kind],
+        tolerance=space.Problem.tolerance,
+        mutates=(_NAMES[kind][2],),
+        peers=reference.PEERS[kind],
+        cost=space.Problem.cost,
+        cases={name: cases.sized(kind, name) for name in cases.BENCHMARKS},
+        checks={name: cases.sized(kind, name) for name in cases.CHECKS},
+        sized=functools.partial(cases.sized, kind),
+        folder=Path(__file__).parent,
+    )
+
+
+OPS = {function.__name__: _declare(function) for function in (copy, mul, add, triad, nstream, dot)}

@@ -1,0 +1,124 @@
+import csv
+import json
+
+import pytest
+import torch
+from support import ROOT, python
+
+from rooftune.cli import main
+from rooftune.stream import api
+
+EXAMPLE = ROOT / "examples" / "vector_add.py"
+CPU_OPS = """
+import numpy as np
+import rooftune
+
+@rooftune.op(space={"step": [1, 2]}, reference=lambda x: x + 1, peers={"numpy": lambda x: np.add(x, 1)},
+             cases={"[red]<b>": lambda: np.ones(100), "other": lambda: (np.ones(9),)})
+def increment(x, *, config):
+    return x + config["step"]
+"""
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return stopped.value.code, printed.out, printed.err
+
+    return run
+
+
+@pytest.fixture
+def ops_file(tmp_path):
+    (tmp_path / "ops.py").write_text(CPU_OPS)
+    return tmp_path / "ops.py"
+
+
+def test_bench_a_file_with_a_filter_and_json(command, ops_file, tmp_path):
+    status, out, err = command("bench", ops_file, "-k", "<b>", "--seconds", 0, "--json", tmp_path / "run.json")
+    assert status == 0
+    assert "increment [red]<b>" in out
+    assert "other" not in out
+    assert "[1/1]" in err
+    document = json.loads((tmp_path / "run.json").read_text())
+    assert (document["format"], document["version"]) == ("rooftune-bench", 1)
+    assert set(document["results"][0]["ratios"]["numpy"]) == {"value", "low", "high"}
+
+
+def test_a_wrong_result_exits_with_1(command, ops_file):
+    status, out, _ = command("bench", ops_file, "--config", "{'step': 2}")
+    assert (status, "WRONG" in out) == (1, True)
+    status, out, _ = command("check", ops_file)
+    assert (status, "{'step': 2}: the output is off by" in out) == (1, True)
+
+
+def test_tune_then_info(command, ops_file):
+    status, out, _ = command("tune", ops_file, "-k", "other", "--budget", 20)
+    assert (status, "config={'step': 1}" in out) == (0, True)
+    status, out, _ = command("info")
+    assert (status, "1 in " in out) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("bench nothing", "no op named 'nothing'"),
+        ("bench missing.py", "no such Python file"),
+        ("bench gemm -k nothing", "no case matches"),
+        ("bench gemm --size 12x12", "MxNxK"),
+        ("bench stream --size many", "not a count"),
+        ("bench --size 12", "needs an op"),
+        ("bench gemm --config stages", "Python dict"),
+        ("bench gemm --json /no/such/folder/x.json", "cannot write"),
+        ("babelstream --only Fly", "Copy, Mul"),
+        ("babelstream -n 1", "numtimes"),
+        ("babelstream --device 99", "no device 99"),
+    ],
+)
+def test_bad_usage_exits_with_2(command, arguments, message):
+    status, _, err = command(*arguments.split())
+    assert (status, message in err) == (2, True), err
+
+
+def test_bench_lists_its_cases(command):
+    assert "gemm hopper/2048x2048x8192:fp16:tn" in command("bench", "--list")[1]
+
+
+@pytest.mark.parametrize("flags", [[], ["--float"], ["--only", "Nstream"], ["--only", "All"]])
+def test_babelstream_csv(command, flags):
+    status, out, _ = command("babelstream", "-s", 5000, "-n", 20, "--csv", *flags)
+    assert status == 0
+    assert out.startswith("function,num_times,n_elements,sizeof,max_MB_per_sec,min_runtime,max_runtime,avg_runtime\n")
+    for row in csv.DictReader(out.splitlines()):
+        arrays = {"Add": 3, "Triad": 3, "Nstream": 4}.get(row["function"], 2)
+        moved = arrays * 5000 * int(row["sizeof"])
+        assert float(row["max_MB_per_sec"]) == pytest.approx(moved / float(row["min_runtime"]) / 1e6, rel=1e-3)
+
+
+def test_babelstream_validates_a_float32_dot_tightly(command, monkeypatch):
+    monkeypatch.setattr(api, "dot", lambda a, b: torch.dot(a[1:], b[1:]))
+    status, out, err = command("babelstream", "-s", 5000, "-n", 5, "--float")
+    assert (status, "FAILED validation of sum" in err, "MB/s" in out) == (1, True, False)
+
+
+@pytest.mark.parametrize("arguments", [["gemm", "--size", "64x64x64"], ["stream.dot", "--size", "5000"], [EXAMPLE]])
+def test_bench_times_on_a_gpu_and_only_checks_without_one(arguments):
+    pytest.importorskip("triton")
+    done = python("-m", "rooftune", "bench", *arguments, "--seconds", 0)
+    assert done.returncode == 0, done.stdout + done.stderr
+    if torch.cuda.is_available():
+        assert "x [" in done.stdout
+    else:
+        assert all(text in done.stdout for text in ("no GPU", "interpreted", "compiled for sm_90"))
+        assert not any(unit in done.stdout for unit in ("µs", "GB/s", "TFLOP"))
+
+
+def test_check_finds_a_wrong_triton_kernel(tmp_path):
+    pytest.importorskip("triton")
+    (tmp_path / "wrong.py").write_text(EXAMPLE.read_text().replace("index < count", "index < count - 1"))
+    done = python("-m", "rooftune", "check", tmp_path / "wrong.py", "--configs", 1)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "1 of 5003 elements unwritten" in done.stdout

@@ -1,0 +1,53 @@
+"""Kernel tests run on the GPU if there is one, and in Triton's interpreter if not."""
+
+import os
+
+import hypothesis
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+import rooftune  # noqa: E402
+from rooftune.core.gpu import INTERPRETER, pretend  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if marks & {"gpu", "hopper", "huge"} and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if "hopper" in marks and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    if "huge" in marks and torch.cuda.get_device_properties(0).total_memory < 40 << 30:
+        pytest.skip("needs 40 GB of GPU memory")
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch, request):
+    """No test sees the user's tuned configs, or another test's."""
+    monkeypatch.setenv("ROOFTUNE_HOME", str(tmp_path / "home"))
+    torch.manual_seed(0)
+    rooftune.clear_cache()
+    yield tmp_path / "home"
+    if HAS_GPU:
+        rooftune.clear_cache()
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def device():
+    """Where rooftune's own kernels run. Tensors are made there by default."""
+    if HAS_GPU:
+        with torch.device("cuda"):
+            yield torch.device("cuda")
+    else:
+        pytest.importorskip("triton")
+        with pretend(INTERPRETER):
+            yield torch.device("cpu")

@@ -1,0 +1,113 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+import rooftune
+from rooftune.core import store
+
+X = torch.ones(100)
+
+
+def declare(scale=1):
+    @rooftune.op(space={"block": [1, 2, 3]}, reference=lambda x: x)
+    def stored(x, *, config):
+        return config["block"] * scale
+
+    return stored
+
+
+def entry_for(op, **changes):
+    return replace(op.entry(rooftune.Call(X), {"block": 2}), **{"source": op.digest, **changes})
+
+
+def test_a_saved_entry_is_used_at_once_and_for_its_bucket_only():
+    op = declare()
+    assert op(X) == 1
+    store.save(entry_for(op))
+    assert [op(X), op(torch.ones(128)), op(torch.ones(1000)), op(X, config={"block": 3})] == [2, 2, 1, 3]
+
+
+def test_version_1_opens_whole(tmp_path):
+    path = tmp_path / "configs.json"
+    path.write_text(
+        '{"format": "rooftune-configs", "version": 1, "entries": [{"op": "add", "problem": "float32[128]",'
+        ' "gpu": "NVIDIA H200", "config": {"tile": [8, 16]}, "triton": "3.6.0", "source": "ab", "seconds": 1e-06,'
+        ' "default_seconds": null, "date": "2027-01-02"}]}'
+    )
+    expected = store.Entry(
+        "add", "float32[128]", "NVIDIA H200", {"tile": [8, 16]}, "3.6.0", "ab", 1e-6, None, "2027-01-02"
+    )
+    assert store.read(path) == [expected]
+
+
+def test_an_entry_is_not_trusted_after_a_change():
+    op = declare()
+    store.save(entry_for(op, gpu="another card"))
+    assert op(X) == 1
+    store.save(entry_for(op, triton="3.0.0"))
+    with pytest.warns(UserWarning, match=r"Triton \(then 3.0.0\) has changed"):
+        assert op(X) == 1
+    store.save(entry_for(op))
+    with pytest.warns(UserWarning, match="its source has changed"):
+        assert declare(scale=10)(X) == 10
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_loads(encoding):
+    op = declare()
+    store.save(entry_for(op))
+    store.user_file().write_text(store.user_file().read_text(), encoding=encoding, newline="\r\n")
+    assert op(X) == 2
+
+
+@pytest.mark.parametrize(
+    ("edit", "cause"),
+    [
+        (lambda text: text[:-20], "not valid JSON"),
+        (lambda text: "[]", "not a file of rooftune configs"),
+        (lambda text: text.replace('"gpu"', '"card"'), "entry 1 has the unknown key 'card'"),
+        (lambda text: text.replace('{"block": 2}', "2"), "wrong kind of value for 'config'"),
+        (lambda text: text.replace('"block": 2', '"block": 7'), "block is 7"),
+        (lambda text: text.replace('"version": 1', '"version": 9'), "needs a newer rooftune"),
+    ],
+)
+def test_a_bad_file_gets_a_warning_with_its_name_and_calls_still_work(edit, cause):
+    op = declare()
+    store.save(entry_for(op))
+    store.user_file().write_text(edit(store.user_file().read_text()))
+    with pytest.warns(UserWarning, match=f"configs.json.*{cause}"):
+        assert op(X) == 1
+
+
+def test_a_damaged_file_is_kept_and_a_newer_one_is_left_alone(home):
+    op = declare()
+    home.mkdir()
+    store.user_file().write_text('{"format": "roof')
+    with pytest.warns(UserWarning, match="It is kept as"):
+        assert store.save(entry_for(op))
+    assert [path.read_text() for path in home.glob("*damaged*")] == ['{"format": "roof']
+
+    newer = json.dumps({"format": store.FORMAT, "version": 2})
+    store.user_file().write_text(newer)
+    with pytest.warns(UserWarning, match="newer rooftune"):
+        assert not store.save(entry_for(op))
+    assert store.user_file().read_text() == newer
+
+
+def test_a_home_that_cannot_be_written(home):
+    home.write_text("a file where the folder should be")
+    op = declare()
+    with pytest.warns(UserWarning, match="Could not write .*configs.json"):
+        store.save(entry_for(op))
+    assert op(X) == 2
+
+
+def test_two_processes_lose_no_entry():
+    code = "import sys; from rooftune.core.store import *\nfor i in range(40): save(Entry(sys.argv[1], str(i), '', {}))"
+    writers = [subprocess.Popen([sys.executable, "-c", code, name]) for name in "ab"]
+    assert [writer.wait() for writer in writers] == [0, 0]
+    assert len(store.read(store.user_file())) == 80

@@ -1,0 +1,208 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import relative_error
+
+import rooftune
+from rooftune.gemm.api import OP
+from rooftune.gemm.cases import sized
+from rooftune.gemm.problem import describe
+
+
+def assert_product(a, b, **options):
+    result = rooftune.matmul(a, b, **options)
+    assert result.dtype == a.dtype
+    assert relative_error(result, a.double() @ b.double()) <= describe(a, b).tolerance()
+    return result
+
+
+def half(*shape):
+    return torch.randn(shape, dtype=torch.float16)
+
+
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+@pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "fp64"])
+@pytest.mark.parametrize("size", ["136x264x72", "33x470x9", "3x72x40x136"])
+def test_layouts(device, size, dtype, layout):
+    assert_product(*sized(f"{size}:{dtype}:{layout}")())
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((24,), (24,)),
+        ((24,), (24, 16)),
+        ((16, 24), (24,)),
+        ((24,), (3, 24, 16)),
+        ((3, 16, 24), (24,)),
+        ((3, 16, 24), (24, 8)),
+        ((16, 24), (3, 24, 8)),
+        ((2, 1, 16, 24), (3, 24, 8)),
+        ((2, 3, 1, 24), (2, 1, 24, 8)),
+        ((1, 1), (1, 1)),
+        ((16, 1), (1, 16)),
+    ],
+)
+def test_shapes_follow_torch(device, left, right):
+    a, b = half(*left), half(*right)
+    result = assert_product(a, b)
+    assert torch.equal(rooftune.matmul(a, b, out=torch.full_like(result, torch.nan)), result)
+
+
+@pytest.mark.parametrize(("left", "right"), [((0, 8), (8, 8)), ((8, 0), (0, 8)), ((8, 8), (8, 0)), ((0, 8, 8), (8, 8))])
+def test_an_empty_dimension(device, left, right):
+    a, b = half(*left), half(*right)
+    out = torch.full_like(a @ b, torch.nan)
+    assert torch.equal(rooftune.matmul(a, b, out=out), a @ b)
+    assert torch.equal(rooftune.matmul(a, b), a @ b)
+
+
+@st.composite
+def views(draw, shape):
+    """A view of this shape with its axes in any order, and with gaps, an offset or an expanded axis."""
+    order = draw(st.permutations(range(len(shape))))
+    steps = [draw(st.sampled_from([1, 1, 1, 2])) for _ in shape]
+    pad = draw(st.sampled_from([0, 0, 1, 8]))
+    base = half(*(shape[axis] * steps[axis] + pad for axis in order)).permute([order.index(i) for i in sorted(order)])
+    return base[tuple(slice(pad, None, step) for step in steps)]
+
+
+@settings(max_examples=25)
+@given(st.data())
+def test_any_views_and_nothing_beside_out_is_touched(device, data):
+    m, n, k = (data.draw(st.sampled_from([1, 7, 8, 40, 72])) for _ in range(3))
+    batch = data.draw(st.sampled_from([(), (), (2,), (2, 3)]))
+    a, b, out = (data.draw(views((*batch, *shape))) for shape in ((m, k), (k, n), (m, n)))
+    if data.draw(st.booleans()):
+        axis = data.draw(st.integers(0, b.ndim - 1))
+        b = b.narrow(axis, 0, 1).expand_as(b)
+    whole = torch.empty(0, dtype=out.dtype).set_(out.untyped_storage()).fill_(torch.inf)
+    assert assert_product(a, b, out=out) is out
+    assert whole.isinf().sum() == whole.numel() - out.numel()
+
+
+def test_a_misaligned_view_right_after_an_aligned_call(device):
+    memory, b = half(64 * 64 + 1), half(64, 64)
+    for a in (memory[:-1], memory[1:]):
+        assert_product(a.view(64, 64), b)
+        assert_product(b, b, out=a.view(64, 64))
+
+
+@pytest.mark.parametrize("columns", [64, 60, 57])
+def test_out_as_a_slice_of_a_wider_array(device, columns):
+    whole = torch.zeros(80, 80, dtype=torch.float16)
+    assert_product(half(64, 64), half(columns, 64).T, out=whole[8:72, 8 : 8 + columns])
+    whole[8:72, 8 : 8 + columns] = 0
+    assert not whole.any()
+
+
+def test_out_overlapping_an_input(device):
+    a, b = half(200, 200), half(200, 200)
+    expected = rooftune.matmul(a, b)
+    assert torch.equal(rooftune.matmul(a, b, out=a), expected)
+
+
+def test_a_lazily_negated_operand(device):
+    a, b = half(16, 16), half(16, 16)
+    assert torch.equal(rooftune.matmul(a, b), -rooftune.matmul(torch._neg_view(a), b))
+
+
+def test_inf_and_nan_stay_in_their_rows(device):
+    a, b = half(40, 9), half(9, 24)
+    a[3, 8], a[5, 0] = torch.inf, torch.nan
+    result, expected = rooftune.matmul(a, b), a.float() @ b.float()
+    assert torch.equal(result.isnan(), expected.isnan())
+    assert torch.equal(result.isinf(), expected.isinf())
+
+
+def test_half_precision_accumulates_in_float32(device):
+    ones = torch.ones(16, 4104, dtype=torch.float16)
+    assert (rooftune.matmul(ones, ones.T) == 4104).all()
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "options", "error", "message"),
+    [
+        (torch.ones(2, 2, dtype=torch.int32), None, {}, TypeError, "float16, bfloat16, float32, float64"),
+        (torch.ones(2, 2, dtype=torch.complex64), None, {}, TypeError, "supported types"),
+        (torch.ones(2, 2), torch.ones(2, 2).half(), {}, TypeError, "must match"),
+        (torch.ones(2, 3), None, {}, ValueError, "inner dimensions are 3 and 2"),
+        (torch.ones(2, 2, 2), torch.ones(3, 2, 2), {}, ValueError, "do not broadcast"),
+        (torch.ones(()), None, {}, ValueError, "at least one dimension"),
+        ([[1.0]], None, {}, TypeError, "a must be a PyTorch, CuPy, JAX or NumPy array"),
+        (torch.ones(2, 2), None, {"out": torch.ones(3, 2)}, ValueError, "out has shape"),
+        (torch.ones(2, 2), None, {"out": torch.ones(2).expand(2, 2)}, ValueError, "share memory"),
+        (torch.ones(2, 2), torch.ones(2, 2, device="meta"), {}, ValueError, "one device"),
+        (torch.ones(2, 2), None, {"config": {"stages": 7}}, rooftune.ConfigError, "must be one of"),
+        (torch.ones(2, 2), None, {"config": {"blok": 1}}, rooftune.ConfigError, "unknown parameter 'blok'"),
+        (torch.ones(2, 2), None, {"config": {"method": "hopper"}}, rooftune.ConfigError, "float16 and bfloat16"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(a, b, options, error, message):
+    with pytest.raises(error, match=message):
+        rooftune.matmul(a, a if b is None else b, **options)
+
+
+def test_gradients_are_not_dropped_in_silence(device):
+    a = half(16, 16).requires_grad_()
+    with torch.no_grad():
+        assert_product(a, a)
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        rooftune.matmul(a, a)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
+def test_hopper_takes_all_four_layouts_over_several_waves(device, layout):
+    a, b = sized(f"4104x2056x520:{layout}")()
+    assert OP.choose(rooftune.Call(a, b)).config["method"] == "hopper"
+    first = assert_product(a, b)
+    assert all(torch.equal(rooftune.matmul(a, b), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", range(32))
+def test_every_config(device, share):
+    """`group` is not compiled in, so each kernel runs with all its values."""
+    for case in ("1160x1288x328:fp16:tn", "3x136x72x200:fp64:nt"):
+        a, b = sized(case)()
+        expected, described = a.double() @ b.double(), OP.describe(rooftune.Call(a, b))
+        valid = [config for config in OP.space if OP.refusal(config, described) is None]
+        groups = len(OP.space.parameters["group"])
+        for number, config in enumerate(valid):
+            if number // groups % 32 == share:
+                out = rooftune.matmul(a, b, out=torch.full_like(expected, torch.nan, dtype=a.dtype), config=config)
+                assert relative_error(out, expected) <= describe(a, b).tolerance(), config
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(8, 8), (3, 5)])
+def test_a_batch_of_65537(device, shape):
+    assert_product(half(65537, *shape), half(65537, *shape[::-1]))
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("method", ["portable", None])
+def test_more_than_2_to_the_31_elements(device, method):
+    a, b = half((1 << 25) + 72, 64), half(64, 64)
+    result = rooftune.matmul(a, b, config=method and {"method": method, "stages": 3})
+    assert relative_error(result[-300:], a[-300:].double() @ b.double()) < 1e-3
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_row_stride_of_2_to_the_30(device, offset):
+    a = torch.empty((3 << 30) + 65, dtype=torch.float16)[offset:].as_strided((4, 64), (1 << 30, 1)).normal_()
+    assert_product(a, half(64, 16))
+    assert_product(a.T, half(4, 16))
+    assert_product(half(4, 8), half(8, 64), out=a)
+
+
+@pytest.mark.gpu
+def test_no_memory_beyond_the_output(device):
+    a, b = sized("2048x2048x2048:tn")()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    result = rooftune.matmul(a, b)
+    assert torch.cuda.max_memory_allocated() - before == result.nbytes

@@ -1,0 +1,58 @@
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import run_script
+
+import rooftune
+from rooftune.core.gpu import H100, pretend
+from rooftune.gemm.api import OP
+from rooftune.gemm.cases import sized
+
+SMALL_CARD = replace(H100, name="a small card", capability=(8, 6), sms=28, shared_bytes=101376)
+sizes = st.integers(0, 20000) | st.integers(1, 2000).map(lambda n: 8 * n)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([H100, SMALL_CARD]),
+    st.tuples(st.integers(1, 9), sizes, sizes, sizes),
+    st.sampled_from(["fp16", "bf16", "fp32", "fp64"]),
+    st.sampled_from(["nn", "nt", "tn", "tt"]),
+)
+def test_the_default_rule_always_gives_a_valid_config(gpu, shape, dtype, layout):
+    with pretend(gpu), torch.device("meta"):
+        call = rooftune.Call(*sized(f"{'x'.join(map(str, shape))}:{dtype}:{layout}")())
+        config = OP.choose(call).config
+        assert OP.refusal(config, OP.describe(call)) is None
+    if gpu.hopper and dtype in ("fp16", "bf16") and all(size and size % 8 == 0 for size in shape[1:]):
+        assert config["method"] == "hopper"
+
+
+def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_path):
+    pytest.importorskip("triton")
+    printed = run_script(
+        tmp_path,
+        """
+        import rooftune
+        from rooftune.core import toolchain
+        from rooftune.core.gpu import H100
+        from rooftune.gemm.cases import sized
+
+        with toolchain.record_launches(compile_for=H100) as launches:
+            for name in ("nn", "nt:bf16", "tn", "tt:bf16"):
+                rooftune.matmul(*sized(f"2048x2048x512:{name}")())
+            for block_m, block_n in ((64, 64), (64, 256), (128, 128), (256, 128)):
+                config = {"block_m": block_m, "block_n": block_n, "stages": 3}
+                rooftune.matmul(*sized("2x512x512x512")(), config=config)
+        for launch in launches:
+            used = toolchain.resources(launch.compiled)
+            assert launch.gluon and used.spill_bytes == 0 and used.shared_bytes <= H100.shared_bytes, used
+            assert all(used.instructions[name] for name in ("HGMMA", "UTMALDG", "UTMASTG")), used
+            assert "swizzlingByteWidth = 128" in launch.compiled.asm["ttgir"]
+        print(len(launches))
+        """,
+    )
+    assert printed.split() == ["8"]

@@ -1,0 +1,92 @@
+import numpy as np
+import pytest
+import torch
+
+import rooftune
+from rooftune import Call, Expected
+from rooftune.measure.accuracy import Judge, compare
+from rooftune.measure.contender import Contender
+from rooftune.measure.inputs import private_copy
+
+
+def verdict(function, reference, *args, **declaration):
+    op, call = rooftune.op(space={}, reference=reference, **declaration)(function), Call(*args)
+    return Judge(op, call)(Contender.of_op(op, call, None))
+
+
+def test_a_right_result_has_an_error_against_float64_and_no_fault():
+    found = verdict(lambda x, *, config: x * 0.1, lambda x: x * 0.1, torch.randn(1000))
+    assert found.fault is None
+    assert 1e-9 < found.error < 1e-7
+
+
+@pytest.mark.parametrize("library", [torch, np])
+def test_unwritten_elements_are_caught_though_the_block_held_the_right_answer(library):
+    def half_written(x, *, config):
+        stale = x * 2
+        del stale
+        out = library.empty_like(x)
+        out[:50] = x[:50] * 2
+        return out
+
+    assert "50 of 100 elements unwritten" in verdict(half_written, lambda x: x * 2, library.ones(100)).fault
+
+
+@pytest.mark.parametrize("reference", [lambda x, out: x * 2, lambda x, out: torch.mul(x, 2, out=out)])
+def test_an_output_argument_is_poisoned(reference):
+    def lazy(x, out, *, config):
+        out[:99] = x[:99] * 2
+
+    x = torch.randn(100)
+    assert "1 of 100" in verdict(lazy, reference, x, x * 2, mutates=("out",)).fault
+
+
+@pytest.mark.parametrize("reference", [lambda x, y: y + x, lambda x, y: y.add_(x)])
+def test_an_argument_updated_in_place_is_kept_and_the_callers_is_untouched(reference):
+    def accumulate(x, y, *, config):
+        y += x
+
+    x, y = torch.ones(10, dtype=torch.float64), torch.ones(10, dtype=torch.float64)
+    assert verdict(accumulate, reference, x, y, mutates=("y",)).fault is None
+    assert y.tolist() == [1] * 10
+
+
+def test_an_undeclared_write_is_a_fault():
+    assert "mutates=" in verdict(lambda x, *, config: x.mul_(2), lambda x: 2 * x, torch.ones(3)).fault
+
+
+def test_one_wrong_element_in_a_million_is_caught():
+    expected = torch.randn(1 << 20, dtype=torch.float64)
+    result = expected.half()
+    result[7] += 0.5
+    assert "1 elements far from" in compare(result, Expected(expected), None).fault
+
+
+def test_nan_and_inf_are_right_where_the_reference_has_them():
+    expected = torch.tensor([1, torch.nan, -torch.inf, 1e9], dtype=torch.float64)
+    assert compare(expected.half(), Expected(expected), None).fault is None
+    assert compare(expected.half().abs(), Expected(expected), None).fault
+    assert compare(expected.half().nan_to_num(), Expected(expected), None).fault
+
+
+def test_a_sample_and_a_wrong_shape():
+    result = torch.arange(12.0).view(2, 2, 3)
+    assert compare(result, Expected(torch.tensor([[1, 5], [7, 11]]), index=torch.tensor([1, 5])), None).fault is None
+    assert "shape" in compare(result, Expected(result.flatten()), None).fault
+
+
+def test_private_copies_keep_strides_alignment_and_overlap():
+    memory = torch.arange(100.0)
+    original = (
+        memory[1:61].view(6, 10).T,
+        memory[50:],
+        memory[:3].expand(2, 3),
+        torch.ones(2, dtype=torch.cfloat).conj(),
+    )
+    copies = private_copy(Call(*original)).args
+    for copy, view in zip(copies, original, strict=True):
+        assert torch.equal(copy, view)
+        assert (copy.stride(), copy.data_ptr() % 16) == (view.stride(), view.data_ptr() % 16)
+    copies[1][0] = -1
+    assert copies[0][9, 4] == -1
+    assert memory[50] == 50
