@@ -1,7 +1,7 @@
 """Bounded caches, and the one switch that empties them all."""
 
 import threading
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 K = TypeVar("K")
@@ -27,6 +27,13 @@ class Cache(dict[K, V], Generic[K, V]):
                 del self[next(iter(self))]
             self[key] = value
         return value
+
+
+class PlanCache(Cache[tuple, list[tuple]]):
+    """Plans under a key that is cheap to build. Those that share a key are told apart by their guards."""
+
+    def add(self, key: tuple, *guards_and_plan: Any) -> None:
+        self.put(key, [guards_and_plan, *self.get(key, ())[:15]])
 
 
 def clear_cache() -> None:

@@ -1,6 +1,9 @@
 """Strided views: fewest axes, extent in memory, and overlap."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -10,17 +13,15 @@ mark_changed = torch._C._increment_version
 """Tell autograd that these tensors were written in place."""
 
 
-def signature(tensor: torch.Tensor) -> tuple:
-    """All that a cached plan may assume about a tensor, but for its address. Other arrays raise AttributeError."""
-    return (
-        tensor.is_neg(),
-        tensor.shape,
-        tensor.is_contiguous() or tensor.stride(),
-        tensor.dtype,
-        tensor.device,
-        tensor.requires_grad,
-        type(tensor),
-    )
+def guard(example: torch.Tensor | None) -> Callable[[Any], bool]:
+    """A test that a value is like the example in all but its address and contents.
+
+    That is type, shape, strides, dtype, device, lazy conjugation and `requires_grad`. PyTorch's compiler has
+    this test in C++, at a third of the cost of reading those attributes.
+    """
+    if example is None:
+        return functools.partial(operator.is_, None)
+    return torch._C._dynamo.guards.TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Shape, tuple[Shape, ...]]:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from rooftune.core.arrays import refuse_gradients, through_torch
-from rooftune.core.cache import Cache
+from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.op import Op
-from rooftune.core.views import extent_bytes, mark_changed, signature
+from rooftune.core.views import extent_bytes, guard, mark_changed
 from rooftune.gemm import cases, space
 from rooftune.gemm.problem import Problem, describe
 
@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 Plan = Callable[[Tensor, Tensor, Tensor | None, int, int], Tensor]
 """Takes a, b, out, and the addresses of a and b."""
 
-_plans: Cache[tuple, Plan] = Cache(1024)
+_plans = PlanCache(1024)
 
 
 def matmul(a: Any, b: Any, *, out: Any = None, config: Mapping[str, Any] | None = None) -> Any:
@@ -28,13 +28,17 @@ def matmul(a: Any, b: Any, *, out: Any = None, config: Mapping[str, Any] | None 
     """
     try:
         at_a, at_b = a.data_ptr(), b.data_ptr()
-        written = out is None or (signature(out), out.data_ptr() & 15)
-        key = (signature(a), signature(b), written, at_a & 15, at_b & 15, config and repr(config))
+        key = (a.shape, b.shape, at_a & 15, at_b & 15, out is None or out.data_ptr() & 15 == 0, config and repr(config))
     except AttributeError:
         key = None
     if key is None:
         return through_torch(lambda **named: matmul(**named, config=config), {"a": a, "b": b, "out": out})
-    plan = _plans.get(key) or _plans.put(key, _make_plan(a, b, out, config))
+    for a_fits, b_fits, out_fits, plan in _plans.get(key, ()):
+        if a_fits(a) and b_fits(b) and out_fits(out):
+            break
+    else:
+        plan = _make_plan(a, b, out, config)
+        _plans.add(key, guard(a), guard(b), guard(out), plan)
     return plan(a, b, out, at_a, at_b)
 
 
@@ -64,13 +68,14 @@ def _make_plan(a: Tensor, b: Tensor, out: Tensor | None, config: Mapping[str, An
         from rooftune.gemm.portable import portable_launch as make_launch
     launch = make_launch(problem, problem.gpu, chosen)
     shape, dtype, device, swapped = problem.shape, problem.dtype, a.device, problem.swapped
+    strides = torch.empty(shape, device="meta").stride()
     a_bytes, b_bytes, out_bytes = (0 if x is None else extent_bytes(x) for x in (a, b, out))
 
     def run(a: Tensor, b: Tensor, out: Tensor | None, at_a: int, at_b: int) -> Tensor:
         if tracked:
             refuse_gradients("rooftune.matmul", a, b, out)
         if out is None:
-            out = torch.empty(shape, dtype=dtype, device=device)
+            out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             at_out = out.data_ptr()
         else:
             at_out = out.data_ptr()

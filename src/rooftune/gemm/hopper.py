@@ -38,41 +38,62 @@ def _matrix(slot: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.s
 
 
 @gluon.jit
-def _produce(
-    a: gl.tensor,
-    b: gl.tensor,
+def _load_stage(
+    operands: gl.tuple,
     ring: gl.tuple,
-    work: gl.tuple,
-    batched: gl.tuple,
+    stage: gl.tensor,
+    arrival: gl.shared_memory_descriptor,
+    position: gl.tuple,
+    k: gl.tensor,
     TILE: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
-    REVERSE: gl.constexpr,
 ) -> None:
-    a_slots, b_slots, full, empty = ring
-    tiles, tiles_m, tiles_n, group, steps = work
+    a, b, a_batched, b_batched = operands
+    item, row, column = position
     ROWS: gl.constexpr = TILE[0]
-    BLOCK_N: gl.constexpr = TILE[1]
-    BLOCK_K: gl.constexpr = TILE[2]
     CONSUMERS: gl.constexpr = TILE[3]
-    stage, phase = 0, 1
+    mbarrier.expect(arrival, (CONSUMERS * ROWS + TILE[1]) * TILE[2] * 2)
+    for i in gl.static_range(CONSUMERS):
+        m = (row * CONSUMERS + i) * ROWS
+        a_origin = [item * a_batched, k, m] if A_TRANSPOSED else [item * a_batched, m, k]
+        tma_load(a, a_origin, arrival, ring[0].index(stage * CONSUMERS + i))
+    n = column * TILE[1]
+    tma_load(b, [item * b_batched, n, k] if B_TRANSPOSED else [item * b_batched, k, n], arrival, ring[1].index(stage))
+
+
+@gluon.jit
+def _produce(
+    operands: gl.tuple,
+    ring: gl.tuple,
+    warmed: gl.shared_memory_descriptor,
+    work: gl.tuple,
+    TILE: gl.constexpr,
+    A_TRANSPOSED: gl.constexpr,
+    B_TRANSPOSED: gl.constexpr,
+    WARM: gl.constexpr,
+) -> None:
+    _, _, full, empty = ring
+    tiles, tiles_m, tiles_n, group, steps = work
+    LAST: gl.constexpr = full.shape[0] - 1
+    # While the previous kernel drains, fetch the first step and throw it away, as it may be out of date.
+    # The descriptors and the lines are then in the caches when the real load asks for them.
+    position = tile_position(gl.program_id(0), tiles_m, tiles_n, group)
+    if WARM & 1:
+        _load_stage(operands, ring, gl.to_tensor(LAST), warmed, position, 0, TILE, A_TRANSPOSED, B_TRANSPOSED)
     await_previous_kernel(True)
+    stage, phase = 0, 1
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        item, row, column = tile_position(tile, tiles_m, tiles_n, group)
-        n = column * BLOCK_N
-        back = tile // gl.num_programs(0) % 2 * REVERSE
         for step in range(steps):
-            k = (step + back * (steps - 1 - 2 * step)) * BLOCK_K
-            arrival = full.index(stage)
+            if WARM & 1:
+                mbarrier.wait(warmed, 0, pred=stage == LAST)
             mbarrier.wait(empty.index(stage), phase)
-            mbarrier.expect(arrival, (CONSUMERS * ROWS + BLOCK_N) * BLOCK_K * 2)
-            for i in gl.static_range(CONSUMERS):
-                m = (row * CONSUMERS + i) * ROWS
-                a_origin = [item * batched[0], k, m] if A_TRANSPOSED else [item * batched[0], m, k]
-                tma_load(a, a_origin, arrival, a_slots.index(stage * CONSUMERS + i))
-            b_origin = [item * batched[1], n, k] if B_TRANSPOSED else [item * batched[1], k, n]
-            tma_load(b, b_origin, arrival, b_slots.index(stage))
+            k = step * TILE[2]
+            _load_stage(operands, ring, stage, full.index(stage), position, k, TILE, A_TRANSPOSED, B_TRANSPOSED)
             stage, phase = _advance(stage, phase, full.shape[0])
+        position = tile_position(gl.minimum(tile + gl.num_programs(0), tiles - 1), tiles_m, tiles_n, group)
+    if WARM & 1:
+        mbarrier.wait(warmed, 0)
 
 
 @gluon.jit
@@ -153,7 +174,7 @@ def hopper_matmul(
     STAGES: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
-    REVERSE: gl.constexpr,
+    WARM: gl.constexpr,
 ) -> None:
     """`TILE` holds the rows of one consumer, the tile's columns, its depth and the number of consumers."""
     CONSUMERS: gl.constexpr = TILE[3]
@@ -164,18 +185,20 @@ def hopper_matmul(
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), 1)
         mbarrier.init(empty.index(stage), CONSUMERS)
+    warmed = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(warmed, 1)
     hopper.fence_async_shared()
-    ring, work, batched = (
-        (a_slots, b_slots, full, empty),
-        (tiles, tiles_m, tiles_n, group, steps),
-        (a_batched, b_batched),
-    )
+    operands, ring = (a, b, a_batched, b_batched), (a_slots, b_slots, full, empty)
+    work = (tiles, tiles_m, tiles_n, group, steps)
     first = _staging(c, TILE[1])
+    if WARM & 2:
+        tma_store(c, [0, tiles_m * TILE[0] * CONSUMERS, 0], first[len(first) - 1])  # past the last row: fetches the descriptor and writes nothing
+        tma.store_wait(0)
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
                 (_consume, (c, first, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 0)),
-                (_produce, (a, b, ring, work, batched, TILE, A_TRANSPOSED, B_TRANSPOSED, REVERSE)),
+                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED, WARM)),
             ],
             [1],
             [40],
@@ -186,7 +209,7 @@ def hopper_matmul(
             [
                 (_consume, (c, first, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 0)),
                 (_consume, (c, second, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 1)),
-                (_produce, (a, b, ring, work, batched, TILE, A_TRANSPOSED, B_TRANSPOSED, REVERSE)),
+                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED, WARM)),
             ],
             [4, 1],
             [232, 40],
@@ -201,18 +224,16 @@ def _tiles(problem: Problem, x: Operand, block: tuple[int, int]) -> Tiles:
     return Tiles(problem.dtype, (count, stored.rows, stored.columns), (step, row_stride, 1), (1, *block))
 
 
-def hopper_launch(problem: Problem, gpu: Gpu, config: Config, joint=False, reverse=0, pdl=True) -> Launch:
+def hopper_launch(problem: Problem, gpu: Gpu, config: Config, warm=3) -> Launch:
     a, b, c = problem.a, problem.b, problem.c
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
-    consumers = 1 if joint else hopper_consumers(config)
+    consumers = hopper_consumers(config)
     rows = block_m // consumers
     tiles = problem.tiles(block_m, block_n)
-    # As few programs as finish in the same number of waves: the rest would only compete for power and cache.
-    waves = -(-tiles // gpu.sms)
     return bind(
         hopper_matmul,
         gpu,
-        -(-tiles // waves) if reverse < 2 else min(tiles, gpu.sms),
+        min(tiles, gpu.sms),
         (
             _tiles(problem, a, (rows, block_k)),
             _tiles(problem, b, (block_k, block_n)),
@@ -220,7 +241,7 @@ def hopper_launch(problem: Problem, gpu: Gpu, config: Config, joint=False, rever
         ),
         *(tiles, -(-problem.m // block_m), -(-problem.n // block_n), config["group"], -(-problem.k // block_k)),
         *(int(a.batch_strides[0] > 0), int(b.batch_strides[0] > 0)),
-        *((rows, block_n, block_k, consumers), config["stages"], a.column_major, b.column_major, reverse % 2),
-        num_warps=8 if joint else 4,
-        launch_pdl=pdl,
+        *((rows, block_n, block_k, consumers), config["stages"], a.column_major, b.column_major, warm),
+        num_warps=4,
+        launch_pdl=True,
     )

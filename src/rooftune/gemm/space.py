@@ -95,11 +95,20 @@ def _cycles(problem: Problem, block_m: int, block_n: int) -> float:
     )
 
 
+def _depth(problem: Problem, hopper: bool, area: int) -> int:
+    if problem.dtype.itemsize > 2:
+        return 16
+    if area > 64 * 128:
+        return 64
+    if hopper:  # a small tile's step is too short to hide its barriers
+        return 128 if problem.k >= 512 else 64
+    return 64 if min(problem.a.vector(2), problem.b.vector(2)) > 1 else 32  # single elements pass through registers
+
+
 def default(problem: Problem) -> dict[str, Any]:
     """The tile with the least modelled time, and as many stages as fit."""
     half = problem.dtype.itemsize == 2
     hopper = half and _gpu(problem).hopper and tma_can_reach(problem)
-    wide_loads = all(x.vector(problem.dtype.itemsize) * problem.dtype.itemsize >= 4 for x in (problem.a, problem.b))
     if hopper:
         shapes = [(128, 256), (128, 128), (64, 256), (64, 128), (128, 64), (64, 64)]
     else:
@@ -110,7 +119,7 @@ def default(problem: Problem) -> dict[str, Any]:
         "method": "hopper" if hopper else "portable",
         "block_m": block_m,
         "block_n": block_n,
-        "block_k": (64 if hopper or wide_loads else 32) if half else 16,
+        "block_k": _depth(problem, hopper, block_m * block_n),
         "group": 16 if block_n > block_m else 8,
     }
     room = _gpu(problem).shared_bytes

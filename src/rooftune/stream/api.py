@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rooftune.core.arrays import dtype_name, refuse_gradients, same_device, same_dtype, through_torch
-from rooftune.core.cache import Cache
+from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.op import Op
-from rooftune.core.views import check_output, signature
+from rooftune.core.views import check_output, guard
 from rooftune.stream import cases, reference, space
 from rooftune.stream.plan import Plan, Tensor, dot_plan, elementwise_plan
 
@@ -24,7 +24,7 @@ _NAMES = {  # what each function calls the kernels' x, y and out
     "nstream": ("b", "c", "a"),
     "dot": ("a", "b", "out"),
 }
-_plans: Cache[tuple, Plan] = Cache(1024)
+_plans = PlanCache(1024)
 
 
 def copy(a: Array, *, out: Array = None, config: Options = None) -> Array:
@@ -62,14 +62,8 @@ def dot(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Arr
 def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -> Array:
     try:
         at_x, at_y, at_out = x.data_ptr(), y.data_ptr(), 0 if out is None else out.data_ptr()
-        key = (
-            kind,
-            signature(x),
-            y is x or signature(y),
-            out is None or signature(out),
-            (at_x | at_y | at_out) & 15 and (at_x & 15, at_y & 15, at_out & 15),
-            config and repr(config),
-        )
+        misaligned = (at_x | at_y | at_out) & 15 and (at_x & 15, at_y & 15, at_out & 15)
+        key = (kind, x.shape, misaligned, config and repr(config))
     except AttributeError:
         key = None
     if key is None:
@@ -79,7 +73,12 @@ def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -
             dict(zip(names, (x, y, out), strict=True)),
             written=names[2],
         )
-    plan = _plans.get(key) or _plans.put(key, _make_plan(kind, x, y, out, config))
+    for x_fits, y_fits, out_fits, plan in _plans.get(key, ()):
+        if x_fits(x) and y_fits(y) and out_fits(out):
+            break
+    else:
+        plan = _make_plan(kind, x, y, out, config)
+        _plans.add(key, guard(x), guard(y), guard(out), plan)
     return plan(x, y, s, out, at_x, at_y, at_out)
 
 

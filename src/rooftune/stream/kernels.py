@@ -7,10 +7,10 @@ from rooftune.core.device import await_previous_kernel, offset_of
 
 
 @triton.jit
-def _load(view: tl.tuple, sizes: tl.tuple, index: tl.tensor, mask: tl.tensor, EVICT: tl.constexpr) -> tl.tensor:
+def _load(view: tl.tuple, sizes: tl.tuple, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Elements of a (pointer, strides) view, in the type that arithmetic is done in."""
     pointers = view[0] + offset_of(index, sizes, view[1])
-    values = tl.load(pointers, eviction_policy=EVICT) if mask is None else tl.load(pointers, mask, 0.0)
+    values = tl.load(pointers) if mask is None else tl.load(pointers, mask, 0.0)
     return values.to(tl.float64 if values.dtype == tl.float64 else tl.float32)
 
 
@@ -24,21 +24,20 @@ def _apply(
     index: tl.tensor,
     mask: tl.tensor,
     KIND: tl.constexpr,
-    EVICT: tl.constexpr,
 ) -> None:
     if KIND == "copy":  # not through `_load`: a copy keeps every bit, a NaN's payload too
-        result = tl.load(x[0] + offset_of(index, sizes, x[1]), mask, eviction_policy=EVICT)
+        result = tl.load(x[0] + offset_of(index, sizes, x[1]), mask)
     else:
-        result = _load(x, sizes, index, mask, EVICT)
+        result = _load(x, sizes, index, mask)
         s = tl.full((), scalar, result.dtype)
         if KIND == "mul":
             result *= s
         elif KIND == "add":
-            result += _load(y, sizes, index, mask, EVICT)
+            result += _load(y, sizes, index, mask)
         else:
-            result += s * _load(y, sizes, index, mask, EVICT)
+            result += s * _load(y, sizes, index, mask)
         if KIND == "nstream":
-            result += _load(out, sizes, index, mask, EVICT)
+            result += _load(out, sizes, index, mask)
     tl.store(out[0] + offset_of(index, sizes, out[1]), result, mask)
 
 
@@ -55,7 +54,6 @@ def elementwise(
     y_strides: tl.tuple,
     KIND: tl.constexpr,
     BLOCK: tl.constexpr,
-    EVICT: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -65,9 +63,9 @@ def elementwise(
     await_previous_kernel(OVERLAP)
     # A mask would forbid 16-byte accesses unless the count were a multiple of 16, so only the last block has one.
     if first + BLOCK <= count:
-        _apply((out, out_strides), (x, x_strides), (y, y_strides), scalar, sizes, index, None, KIND, EVICT)
+        _apply((out, out_strides), (x, x_strides), (y, y_strides), scalar, sizes, index, None, KIND)
     else:
-        _apply((out, out_strides), (x, x_strides), (y, y_strides), scalar, sizes, index, index < count, KIND, EVICT)
+        _apply((out, out_strides), (x, x_strides), (y, y_strides), scalar, sizes, index, index < count, KIND)
 
 
 @triton.jit
@@ -82,7 +80,6 @@ def dot(
     x_strides: tl.tuple,
     y_strides: tl.tuple,
     BLOCK: tl.constexpr,
-    EVICT: tl.constexpr,
     WIDE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
@@ -95,10 +92,10 @@ def dot(
     await_previous_kernel(OVERLAP)
     for block in range(program, whole, programs):
         index = tl.cast(block, tl.int64 if WIDE else tl.int32) * BLOCK + lane
-        lanes += _load(left, sizes, index, None, EVICT) * _load(right, sizes, index, None, EVICT)
+        lanes += _load(left, sizes, index, None) * _load(right, sizes, index, None)
     if program == programs - 1:
         rest = tl.cast(whole, tl.int64 if WIDE else tl.int32) * BLOCK + lane
-        lanes += _load(left, sizes, rest, rest < count, EVICT) * _load(right, sizes, rest, rest < count, EVICT)
+        lanes += _load(left, sizes, rest, rest < count) * _load(right, sizes, rest, rest < count)
     share = tl.sum(lanes.to(tl.float64))
     if programs == 1:
         tl.store(out, share)

@@ -41,7 +41,7 @@ def elementwise_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: T
         -(-problem.elements // block),
         (_pointer(target), _pointer(x), _pointer(y), 0.0),
         *(problem.elements, sizes, *strides),
-        *(problem.kind, block, "evict_first" if config["evict"] else "", wide, gpu.hopper),
+        *(problem.kind, block, wide, gpu.hopper),
         num_warps=config["warps"],
         launch_pdl=gpu.hopper,
     )
@@ -90,14 +90,14 @@ def dot_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: Tensor, o
         dot_programs(config, gpu, problem),
         (Pointer(dtype, False), _pointer(x), _pointer(y), Pointer(torch.int32), Pointer(torch.float64)),
         *(problem.elements, sizes, *strides),
-        *(block, "evict_first" if config["evict"] else "", wide, gpu.hopper),
+        *(block, wide, gpu.hopper),
         num_warps=config["warps"],
         launch_pdl=gpu.hopper,
     )
 
     def run(x: Tensor, y: Tensor, s: float, out: Tensor | None, at_x: int, at_y: int, at_out: int) -> Tensor:
         if out is None:
-            out = torch.empty((), dtype=dtype, device=device)
+            out = torch.empty_strided((), (), dtype=dtype, device=device)
         else:
             mark_changed((out,))
         scratch = workspace(gpu)

@@ -40,8 +40,8 @@ class Problem(NamedTuple):
         return torch.finfo(self.result_dtype()).eps * (16 if self.kind == "dot" else 1)
 
 
-ELEMENTWISE_SPACE: dict[str, list] = {"warps": [2, 4, 8, 16], "vectors": [1, 2, 4, 8], "evict": [False, True]}
-"""Each thread moves `vectors` times 16 bytes of each array. `evict` marks inputs as the first to leave the cache."""
+ELEMENTWISE_SPACE: dict[str, list] = {"warps": [2, 4, 8, 16], "vectors": [1, 2, 4, 8]}
+"""Each thread moves `vectors` times 16 bytes of each array."""
 
 DOT_SPACE = ELEMENTWISE_SPACE | {"waves": [1, 2, 4]}
 """The grid has `waves` times as many programs as the card can hold threads for."""
@@ -58,6 +58,8 @@ def dot_programs(config: Any, gpu: Gpu, problem: Problem) -> int:
 
 
 def default(problem: Problem) -> dict[str, Any]:
+    """Large programs stream a little faster. Small ones spread a small array over more SMs."""
+    large = problem.elements * problem.dtype.itemsize >= 8 << 20
     if problem.kind == "dot":
-        return {"warps": 8, "vectors": 2, "evict": False, "waves": 1}
-    return {"warps": 4, "vectors": 1, "evict": False}
+        return {"warps": 16 if large else 4, "vectors": 2, "waves": 1}
+    return {"warps": 16 if large else 4, "vectors": 1}
