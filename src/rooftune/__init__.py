@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rooftune import stream
+from rooftune import nufft, stream
 from rooftune.core.cache import clear_cache
 from rooftune.core.declaration import Call, Cost, Expected, Part, Peer
 from rooftune.core.op import Op, op
@@ -26,6 +26,7 @@ __all__ = [
     "bench",
     "clear_cache",
     "matmul",
+    "nufft",
     "op",
     "stream",
     "tune",

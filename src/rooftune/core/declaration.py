@@ -64,4 +64,5 @@ class Peer:
     """Takes the arguments and one of `settings` as `config=`. `run` gets its result as `prepared=`."""
     settings: Sequence[Mapping[str, Any]] = field(default=({},))
     """The fastest of these at comparable error is timed."""
-    parts: Callable[[Any], Mapping[str, Part]] | None = None
+    parts: Callable[..., Mapping[str, Part]] | None = None
+    """Takes the arguments and `prepared=`. A part is timed beside the op's part of the same name."""

@@ -60,7 +60,7 @@ def _argument(kind: Any, value: Any) -> Any:
     if not isinstance(kind, Pointer):
         return value
     if toolchain.INTERPRETING:
-        first = (ctypes.c_char * kind.dtype.itemsize).from_address(value) if value else bytearray(16)
+        first = (ctypes.c_char * 8).from_address(value) if value else bytearray(16)
         return torch.frombuffer(first, dtype=kind.dtype)
     return _Address(kind.dtype, value)
 

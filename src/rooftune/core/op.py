@@ -54,7 +54,7 @@ class Op:
         checks: Cases | None = None,
         sized: Callable[[str], Callable[[], Any]] | None = None,
         prepare: Callable[..., Any] | None = None,
-        parts: Callable[[Any], Mapping[str, Part]] | None = None,
+        parts: Callable[..., Mapping[str, Part]] | None = None,
         clock: Literal["device", "wall"] = "device",
         folder: Path | None = None,
     ) -> None:
@@ -124,13 +124,20 @@ class Op:
         """The config with these values, the default's filling any gaps, or a `ConfigError` with the reason."""
         try:
             if isinstance(values, Mapping) and self.space.parameters.keys() - values.keys():
-                values = {**self.default_config(described), **values}
+                values = {**self._completion(values, described), **values}
             config = self.space.config(values)
         except ConfigError as error:
             raise ConfigError(f"{self.name}: {error}") from None
         if reason := self.refusal(config, described):
             raise ConfigError(f"{self.name}: config {config} is not valid for this problem: {reason}")
         return config
+
+    def _completion(self, values: Mapping[str, Any], described: Call) -> Mapping[str, Any]:
+        """A rule that takes `given=` chooses the missing values to suit the given ones."""
+        if not callable(self.default) or "given" not in inspect.signature(self.default).parameters:
+            return self.default_config(described)
+        checked = self.space.config({**self.space[0], **values})
+        return described.to(self.default, given={name: checked[name] for name in values})
 
     @functools.cached_property
     def digest(self) -> str:
@@ -186,11 +193,13 @@ def op(**declaration: Any) -> Callable[[Callable[..., Any]], Op]:
     return lambda function: Op(function, **declaration)
 
 
-def as_op(target: Any) -> Op:
-    """The op behind an op, a built-in function or a registered name."""
+def resolve(target: Any, call: Call) -> tuple[Op, Call]:
+    """The op and its arguments behind a call to an op, a built-in function, a plan or a registered name."""
     if isinstance(target, Op):
-        return target
+        return target, call
+    if hasattr(target, "as_op_call"):
+        return call.to(target.as_op_call)
     for candidate in registry.values():
         if target is candidate.function or (isinstance(target, str) and target == candidate.name):
-            return candidate
+            return candidate, call
     raise TypeError(f"{target!r} is not an op: pass a rooftune function, or one declared with @rooftune.op")

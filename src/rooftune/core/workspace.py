@@ -7,6 +7,8 @@ replayed on any stream at any time, so each capture gets a workspace of its own,
 import ctypes
 import functools
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -19,6 +21,7 @@ COUNTER_BYTES = 1 << 10
 SCRATCH_BYTES = 1 << 17
 """After the counters comes scratch with no known content."""
 
+_RELAXED_CAPTURE = 2
 _PER_THREAD_STREAM = 2  # CUDA's one handle that names a different stream in each thread
 
 _workspaces: Cache[tuple[int, int, int, int], torch.Tensor] = Cache(32)
@@ -41,6 +44,17 @@ def capture_id(index: int) -> int:
     if error:
         raise RuntimeError(f"CUDA could not say whether the stream is being captured (error {error})")
     return number.value + 1 if status.value else 0
+
+
+@contextmanager
+def outside_capture() -> Iterator[None]:
+    """Let this thread make calls that a graph capture would forbid, such as a library's own cudaMalloc."""
+    mode = ctypes.c_int(_RELAXED_CAPTURE)
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def workspace(gpu: Gpu) -> torch.Tensor:

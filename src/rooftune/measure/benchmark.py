@@ -1,6 +1,7 @@
 """`bench`: check one call, then time it beside its peers."""
 
 import importlib.util
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from rooftune.core.arrays import as_tensor, device_of
 from rooftune.core.declaration import Call, Cost, Part, Peer
 from rooftune.core.gpu import gpu_of
-from rooftune.core.op import Op, as_op, on_missing_entry
+from rooftune.core.op import Op, on_missing_entry, resolve
 from rooftune.core.space import Config
 from rooftune.measure.accuracy import Judge, Verdict
 from rooftune.measure.contender import Contender
@@ -107,9 +108,11 @@ def _best_setting(
         seconds = 0.0
         if len(peer.settings) > 1:
             runner = Runner(contender.start(calls)[""].run, device_of(judge.call))
-            for _ in range(2):
-                runner.turn()
-            seconds = min(runner.samples.on(clock))
+            seconds = runner.wall
+            if seconds < 2 * min((x[0] for x in tried), default=math.inf):
+                for _ in range(2):
+                    runner.turn()
+                seconds = min(runner.samples.on(clock))
             del runner
         tried.append((seconds, setting, verdict))
     limit = max(COMPARABLE_ERROR * (judge.tolerance or 0), 2 * tried[0][2].error)
@@ -167,4 +170,4 @@ def _measure(op: Op, call: Call, case: str, config: Mapping[str, Any] | None, se
 
 def bench(op: Any, /, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Result:
     """Check `op(*args, **kwargs)` against its reference, then time it beside its peers, on private copies."""
-    return measure(as_op(op), Call(*args, **kwargs), config=config)
+    return measure(*resolve(op, Call(*args, **kwargs)), config=config)

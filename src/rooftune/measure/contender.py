@@ -14,7 +14,7 @@ from rooftune.core.op import Op
 class Contender:
     run: Callable[..., Any]
     prepare: Callable[..., Any] | None = None
-    parts: Callable[[Any], Mapping[str, Part]] | None = None
+    parts: Callable[..., Mapping[str, Part]] | None = None
 
     @classmethod
     def of_op(cls, op: Op, call: Call, config: Mapping[str, Any] | None) -> "Contender":
@@ -38,6 +38,6 @@ class Contender:
         if self.prepare is not None:
             extra["prepared"] = calls[0].to(self.prepare)
             again = Part(functools.partial(calls[0].to, self.prepare))
-            parts = dict(self.parts(extra["prepared"])) if self.parts else {"prepare": again}
+            parts = dict(calls[0].to(self.parts, **extra)) if self.parts else {"prepare": again}
         turns = itertools.cycle([functools.partial(self.run, *call.args, **call.kwargs, **extra) for call in calls])
         return {"": Part(lambda: next(turns)()), **parts}

@@ -12,6 +12,7 @@ import torch
 K = TypeVar("K", bound=Hashable)
 
 TURN_SECONDS = 2e-3
+LONG_CALL_SECONDS = 2e-2
 MOST_CALLS_PER_TURN = 64
 """CUDA queues about a thousand launches before it makes the host wait."""
 
@@ -72,9 +73,23 @@ class Runner:
         self.samples.device.append(start.elapsed_time(end) / 1e3 / self.calls)
         self.samples.host.append(self.host)
 
+    def _long(self) -> None:
+        """A call this long hides its own launch, so one serves for every clock."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        began = time.perf_counter()
+        self.run()
+        self.samples.host.append(time.perf_counter() - began)
+        end.record()
+        end.synchronize()
+        self.samples.wall.append(time.perf_counter() - began)
+        self.samples.device.append(start.elapsed_time(end) / 1e3)
+
     def turn(self, wall: bool = True) -> None:
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
+                if self.wall > LONG_CALL_SECONDS:
+                    return self._long()
                 self._queued()
         if wall or self.device.type != "cuda":
             repeats = min(self.calls, 5) if self.device.type == "cuda" else self.calls

@@ -15,7 +15,7 @@ from rooftune.core.arrays import device_of
 from rooftune.core.cache import clear_cache
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import gpu_of
-from rooftune.core.op import Op, as_op, on_missing_entry
+from rooftune.core.op import Op, on_missing_entry, resolve
 from rooftune.core.space import Config, ConfigError, plain
 from rooftune.measure.accuracy import Judge
 from rooftune.measure.checker import describe_error, some_configs
@@ -134,7 +134,7 @@ def _on_missing_entry(hook: Callable[[Op, Call], None] | None) -> Iterator[None]
 def tune(op: Any, /, *args: Any, budget: float = DEFAULT_BUDGET, **kwargs: Any) -> Tuned:
     """Search for about `budget` seconds for the fastest right config for this call, and store it."""
     with _on_missing_entry(None), torch.no_grad():
-        return tune_call(as_op(op), Call(*args, **kwargs), budget)
+        return tune_call(*resolve(op, Call(*args, **kwargs)), budget)
 
 
 @contextmanager

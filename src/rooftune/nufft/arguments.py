@@ -1,0 +1,161 @@
+"""From what a caller passes, in cuFINUFFT's conventions, to a checked problem and point set."""
+
+import math
+import operator
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from rooftune.core.arrays import as_tensor, dtype_name, is_array, refuse_gradients, same_device
+from rooftune.core.gpu import gpu_of
+from rooftune.core.keys import bucket
+from rooftune.core.workspace import capture_id
+from rooftune.nufft.problem import PointSet, Problem, Span, eps_floor, not_finite
+
+LONGEST_AXIS = 1 << 28
+LOOSEST_EPS = 0.1
+
+IGNORED_OPTIONS = frozenset(
+    ["gpu_method", "gpu_sort", "gpu_kerevalmeth", "gpu_maxsubprobsize", "gpu_np", "gpu_maxbatchsize", "debug"]
+    + [f"gpu_{kind}binsize{axis}" for kind in ("", "o") for axis in "xyz"]
+)
+"""cuFINUFFT's tuning options, which are accepted and change nothing."""
+
+_COMPLEX = {"complex64": torch.complex64, "complex128": torch.complex128}
+
+
+def _complex_type(dtype: Any) -> torch.dtype:
+    name = dtype_name(dtype) if isinstance(dtype, torch.dtype) else np.dtype(dtype).name
+    if name not in _COMPLEX:
+        raise TypeError(f"the type must be complex64 or complex128; got {name}")
+    return _COMPLEX[name]
+
+
+def _modes(nufft_type: int, n_modes: Any) -> tuple[int, ...]:
+    listed = n_modes.tolist() if is_array(n_modes) else n_modes
+    try:
+        sizes = tuple(map(operator.index, listed if isinstance(listed, Iterable) else [listed]))
+    except TypeError:
+        raise ValueError(f"n_modes must be an integer or a sequence of integers; got {n_modes!r}") from None
+    if nufft_type == 3:
+        if isinstance(listed, Iterable) or sizes[0] not in (1, 2, 3):
+            raise ValueError(f"for type 3, n_modes is the dimension: 1, 2 or 3; got {n_modes!r}")
+        return (1,) * sizes[0]
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"n_modes must have 1, 2 or 3 axes; got {sizes}")
+    if not all(0 <= size <= LONGEST_AXIS for size in sizes):
+        raise ValueError(f"each axis may have up to 2^28 modes; got {sizes}")
+    return sizes
+
+
+def _reachable(eps: float, dtype: torch.dtype, modes: tuple[int, ...]) -> float:
+    floor = eps_floor(dtype, modes)
+    if eps < 0.999 * floor:
+        where = "" if floor in (1e-6, 1e-14) else f" with {max(modes)} modes along an axis"
+        warnings.warn(f"eps={eps:g} is below the floor of {floor:.3g} for {dtype_name(dtype)}{where}, which is used instead", stacklevel=4)
+    return min(max(eps, floor), LOOSEST_EPS)
+
+
+def make_problem(
+    nufft_type: int, n_modes: Any, n_trans: int, eps: float, isign: int | None, dtype: Any, options: dict[str, Any]
+) -> Problem:
+    """The problem of a plan that has no points yet."""
+    if nufft_type not in (1, 2, 3):
+        raise ValueError(f"nufft_type must be 1, 2 or 3; got {nufft_type!r}")
+    for name in options.keys() - IGNORED_OPTIONS - {"modeord", "upsampfac", "gpu_spreadinterponly"}:
+        raise TypeError(f"Invalid option {name!r}")
+    modes, dtype, upsampling = _modes(nufft_type, n_modes), _complex_type(dtype), float(options.get("upsampfac") or 0)
+    if operator.index(n_trans) < 0:
+        raise ValueError(f"n_trans cannot be negative; got {n_trans}")
+    if not float(eps) > 0:
+        raise ValueError(f"eps must be above 0; got {eps!r}")
+    if options.get("modeord", 0) not in (0, 1):
+        raise ValueError(f"modeord must be 0 (increasing) or 1 (FFT order); got {options['modeord']!r}")
+    if upsampling and not upsampling > 1:
+        raise ValueError(f"upsampfac must be above 1, or 0 to leave it open; got {upsampling}")
+    spread_only = bool(options.get("gpu_spreadinterponly"))
+    if spread_only and nufft_type == 3:
+        raise ValueError("gpu_spreadinterponly is for types 1 and 2")
+    return Problem(
+        int(nufft_type),
+        modes,
+        int(n_trans),
+        _reachable(float(eps), dtype, modes),
+        sign=(-1 if nufft_type == 2 else 1) if isign is None else -1 if isign < 0 else 1,
+        dtype=dtype,
+        fft_order=bool(options.get("modeord")),
+        spread_only=spread_only,
+        upsampling=upsampling or (2.0 if spread_only else None),
+    )
+
+
+def _coordinates(given: tuple, names: str, problem: Problem) -> dict[str, torch.Tensor]:
+    found: dict[str, torch.Tensor] = {}
+    real = problem.dtype.to_real()
+    for axis, (name, array) in enumerate(zip(names, given, strict=True)):
+        if axis >= problem.dim:
+            if array is not None and as_tensor(array, name).numel():
+                raise TypeError(f"the plan has {problem.dim} dimensions, and {name} was given")
+            continue
+        if array is None:
+            raise TypeError(f"a type {problem.type} plan with {problem.dim} dimensions needs {name}")
+        values = as_tensor(array, name)
+        if values.dtype != real:
+            raise TypeError(f"{name} is {dtype_name(values.dtype)}, and {dtype_name(problem.dtype)} needs {dtype_name(real)}")
+        if values.ndim != 1 or (found and values.shape != found[names[0]].shape):
+            wanted = f"the shape of {names[0]}" if found else "one dimension"
+            raise TypeError(f"{name} must have {wanted}; got shape {tuple(values.shape)}")
+        if values.requires_grad:
+            refuse_gradients("rooftune.nufft", values)
+        found[name] = values.resolve_neg()
+    return found
+
+
+def make_point_set(problem: Problem, points: tuple, targets: tuple) -> PointSet:
+    """Check the coordinates' types and shapes. Only type 3 waits for the GPU, to learn their extents."""
+    sources = _coordinates(points, "xyz", problem)
+    others = _coordinates(targets, "stu", problem) if problem.type == 3 else {}
+    gpu = gpu_of(same_device(sources | others))
+    problem = problem._replace(points=len(sources["x"]), targets=len(others.get("s", ())), gpu=gpu)
+    given = PointSet(problem, tuple(sources.values()), tuple(others.values()))
+    if problem.type != 3:
+        return given
+    if gpu and capture_id(gpu.index):
+        raise RuntimeError("a type 3 setpts cannot be captured in a CUDA graph: its grid depends on the coordinates")
+    return _with_spans(given)
+
+
+def _with_spans(given: PointSet) -> PointSet:
+    problem, dim = given.problem, given.problem.dim
+    ends = [end for values in given.points + given.targets for end in (values.aminmax() if len(values) else values.new_zeros(2))]
+    bounds = np.reshape(torch.stack(ends).tolist(), (2, dim, 2))
+    for finite, coordinates, names in zip(np.isfinite(bounds).all((1, 2)), (given.points, given.targets), ("xyz", "stu"), strict=True):
+        if not finite:
+            raise not_finite(coordinates, names)
+    spans, modes = [], []
+    for (low, high), (first, last) in zip(*bounds.tolist(), strict=True):
+        centre, target_centre = low / 2 + high / 2, first / 2 + last / 2
+        reach, band = max(high - centre, centre - low), max(last - target_centre, target_centre - first)
+        reach = max(reach, 1 / band if band > 1e-290 else 1.0)
+        spans.append(Span(centre, reach, target_centre))
+        modes.append(max(1.0, 2 * reach * band / math.pi))
+
+    # The smallest grid that could do has 1.25² cells per mode along each axis.
+    needed = math.prod(1.25**2 * size for size in modes) * 8
+    room = problem.gpu.memory_bytes if problem.gpu else 1 << 40
+    if needed > room or max(modes) > LONGEST_AXIS // 3:
+        raise too_large(tuple(modes), needed)
+    sizes = tuple(bucket(math.ceil(size), per_octave=16) for size in modes)
+    problem = problem._replace(modes=sizes, eps=_reachable(problem.eps, problem.dtype, sizes))
+    return PointSet(problem, given.points, given.targets, tuple(spans))
+
+
+def too_large(modes: tuple[float, ...], needed: float) -> ValueError:
+    return ValueError(
+        f"this type 3 transform needs a grid of at least {needed / 1e9:.3g} GB, which cannot fit: the extent of the "
+        f"points times that of the targets amounts to {' × '.join(f'{size:.3g}' for size in modes)} modes. "
+        "Split the points or the targets into compact groups, and add the results."
+    )

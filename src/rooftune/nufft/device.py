@@ -1,0 +1,40 @@
+"""Device functions that the NUFFT's kernels share, in Triton and Gluon alike."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def polynomial(v: tl.tensor, COEFFICIENTS: tl.constexpr, FIRST: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
+    """SCALE times a polynomial of at least two terms, whose coefficients start at index FIRST with the lowest power."""
+    LAST: tl.constexpr = len(COEFFICIENTS) - 1
+    value = v * (COEFFICIENTS[LAST] * SCALE) + COEFFICIENTS[LAST - 1] * SCALE
+    for power in tl.static_range(LAST - 2, FIRST - 1, -1):
+        value = value * v + COEFFICIENTS[power] * SCALE
+    return value
+
+
+@triton.jit
+def window(t: tl.tensor, WINDOW: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
+    """SCALE times the window at `t` cells from its centre. WINDOW holds the width, then the coefficients."""
+    u = 1.0 - (t * (4.0 / (WINDOW[0] * WINDOW[0]))) * t
+    u = tl.maximum(u, 0.0) if t.dtype == tl.float32 else tl.where(u > 0.0, u, 0.0)
+    return polynomial(u, WINDOW, 1, SCALE) * u
+
+
+@triton.jit
+def wrapped(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """A cell below twice the size, folded into the grid."""
+    return tl.where(cell >= size, cell - size, cell)
+
+
+@triton.jit
+def power_of_two(exponent: tl.tensor) -> tl.tensor:
+    return ((exponent + 1023).to(tl.int64) << 52).to(tl.float64, bitcast=True)
+
+
+@triton.jit
+def range_scale(peak: tl.tensor, DOWN: tl.constexpr) -> tl.tensor:
+    """What brings float64 data into float32's range, or back. `peak` is the largest value's exponent bits."""
+    exponent = tl.minimum(tl.maximum(peak, 1), 2045) - 1023
+    return power_of_two(-exponent if DOWN else exponent)

@@ -1,0 +1,94 @@
+"""In-place FFTs by the cuFFT that PyTorch has loaded.
+
+`torch.fft` always writes to a second array, which would double the fine grid's memory.
+"""
+
+import ctypes
+import functools
+import math
+import sys
+import threading
+
+import torch
+
+from rooftune.core.cache import Cache
+from rooftune.core.gpu import Gpu
+from rooftune.core.launch import current_device, current_stream
+from rooftune.core.workspace import outside_capture
+
+_C2C, _Z2Z, _ALLOC_FAILED = 0x29, 0x69, 2
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    """cuFFT's major version is one behind CUDA's."""
+    cuda = int(str(torch.version.cuda).partition(".")[0])
+    library = ctypes.CDLL(f"libcufft.so.{cuda - 1}")
+    handle, address, count = ctypes.c_int, ctypes.c_void_p, ctypes.c_longlong
+    library.cufftMakePlanMany64.argtypes = [handle, ctypes.c_int, address, *[address, count, count] * 2, ctypes.c_int, count, address]
+    library.cufftSetStream.argtypes = library.cufftSetWorkArea.argtypes = [handle, address]
+    library.cufftExecC2C.argtypes = library.cufftExecZ2Z.argtypes = [handle, address, address, ctypes.c_int]
+    return library
+
+
+def _check(status: int) -> None:
+    if status == _ALLOC_FAILED:
+        raise torch.OutOfMemoryError("CUDA out of memory: cuFFT could not allocate its plan")
+    if status:
+        raise RuntimeError(f"cuFFT failed with status {status}")
+
+
+class Fft:
+    """A batch of FFTs. Neighbours along the last axis lie `stride` apart, and the arrays `distance` apart."""
+
+    def __init__(self, gpu: Gpu, shape: tuple[int, ...], batch: int, real: torch.dtype, stride: int = 1) -> None:
+        self.gpu, self.shape, self.batch, self.real, self.stride = gpu, shape, batch, real, stride
+        self.distance = math.prod(shape) if stride == 1 else 1
+        self.handle: ctypes.c_int | None = None
+        if gpu.index < 0:
+            return
+        library, handle, work = _library(), ctypes.c_int(), ctypes.c_size_t()
+        sizes = (ctypes.c_longlong * len(shape))(*shape)
+        array = (None if stride == 1 else sizes, stride, self.distance)
+        kind = _C2C if real == torch.float32 else _Z2Z
+        with torch.cuda.device(gpu.index), outside_capture():
+            _check(library.cufftCreate(ctypes.byref(handle)))
+            self.handle = handle
+            _check(library.cufftSetAutoAllocation(handle, 0))
+            _check(library.cufftMakePlanMany64(handle, len(shape), sizes, *array, *array, kind, batch, ctypes.byref(work)))
+        self.work_bytes, self.lock = work.value, threading.Lock()
+        self.execute = library.cufftExecC2C if real == torch.float32 else library.cufftExecZ2Z
+
+    def __del__(self) -> None:
+        if self.handle is not None and not sys.is_finalizing():
+            with torch.cuda.device(self.gpu.index), outside_capture():
+                _library().cufftDestroy(self.handle)
+
+    def __call__(self, memory: torch.Tensor, sign: int, offset: int = 0) -> None:
+        """Transform the complex numbers from `offset` on in a flat real tensor, with exp(sign·i…) and no scaling."""
+        if self.handle is None:
+            return self._pretended(memory, sign, offset)
+        if current_device() != self.gpu.index:
+            with torch.cuda.device(self.gpu.index):
+                return self(memory, sign, offset)
+        library, address = _library(), memory.data_ptr() + 2 * offset * self.real.itemsize
+        with self.lock:  # the stream and the work area are the plan's state until it has been launched
+            if self.work_bytes:
+                work = torch.empty(self.work_bytes, dtype=torch.uint8, device=memory.device)
+                _check(library.cufftSetWorkArea(self.handle, work.data_ptr()))
+            _check(library.cufftSetStream(self.handle, current_stream(self.gpu.index)))
+            _check(self.execute(self.handle, address, address, sign))
+
+    def _pretended(self, memory: torch.Tensor, sign: int, offset: int) -> None:
+        steps = [self.stride * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        view = memory.view(self.real.to_complex()).as_strided((self.batch, *self.shape), (self.distance, *steps), offset)
+        axes = list(range(1, view.ndim))
+        view.copy_(torch.fft.ifftn(view, dim=axes, norm="forward") if sign > 0 else torch.fft.fftn(view, dim=axes))
+
+
+_plans: Cache[tuple, Fft] = Cache(64)
+
+
+def fft(gpu: Gpu, shape: tuple[int, ...], batch: int, real: torch.dtype, stride: int = 1) -> Fft:
+    key = (gpu, shape, batch, real, stride)
+    return _plans.get(key) or _plans.put(key, Fft(*key))

@@ -1,0 +1,159 @@
+"""A non-uniform FFT's problem, and the fine grids that a config gives it."""
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from rooftune.core.arrays import dtype_name
+from rooftune.core.declaration import Cost
+from rooftune.core.gpu import Gpu
+from rooftune.core.keys import bucket
+from rooftune.nufft.accuracy import windows
+from rooftune.nufft.window import Window
+
+Shape = tuple[int, ...]
+
+
+class Problem(NamedTuple):
+    type: int
+    modes: Shape
+    """For type 3, what the extents of the points and of the targets amount to: 2·X·S/π along each axis."""
+    transforms: int
+    eps: float
+    sign: int
+    dtype: torch.dtype
+    fft_order: bool = False
+    spread_only: bool = False
+    upsampling: float | None = None
+    """The factor that the caller asked for, if any."""
+    points: int = 0
+    targets: int = 0
+    gpu: Gpu | None = None
+
+    @property
+    def dim(self) -> int:
+        return len(self.modes)
+
+    @property
+    def stages(self) -> int:
+        return 2 if self.type == 3 else 1
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.modes if self.type == 2 else (self.points,)
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.modes if self.type == 1 else (self.points if self.type == 2 else self.targets,)
+
+    def key(self) -> str:
+        words = [
+            f"type{self.type}",
+            dtype_name(self.dtype),
+            "x".join(str(bucket(size)) for size in self.modes),
+            f"points={bucket(self.points, per_octave=1)}",
+            f"eps=1e{math.floor(math.log10(self.eps) + 1e-9)}",
+            f"transforms={bucket(self.transforms, per_octave=1)}",
+            f"targets={bucket(self.targets, per_octave=1)}" * (self.type == 3),
+            f"upsampfac={self.upsampling}" * (self.upsampling is not None),
+            "spread-only" * self.spread_only,
+        ]
+        return " ".join(filter(None, words))
+
+    def cost(self) -> Cost:
+        values = self.points + (self.targets if self.type == 3 else math.prod(self.modes))
+        coordinates = (self.points + self.targets) * self.dim
+        return Cost(bytes=(2 * self.transforms * values + coordinates) * self.dtype.to_real().itemsize)
+
+    def tolerance(self) -> float:
+        return 2 * self.eps
+
+
+class Span(NamedTuple):
+    """Where type 3's points and targets lie along one axis."""
+
+    centre: float
+    reach: float
+    """No point is further from the centre."""
+    target_centre: float
+
+
+@dataclass(frozen=True, eq=False)
+class PointSet:
+    """A problem with its coordinates, as the caller gave them. With the data, this is the op's argument."""
+
+    problem: Problem
+    points: tuple[torch.Tensor, ...]
+    targets: tuple[torch.Tensor, ...] = ()
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def device(self) -> torch.device:
+        return self.points[0].device
+
+
+def not_finite(coordinates: tuple[torch.Tensor, ...], names: str = "xyz") -> ValueError:
+    """The error for the first coordinate that is NaN or infinite."""
+    for name, values in zip(names, coordinates, strict=False):
+        for index in values.isfinite().logical_not_().nonzero()[:1, 0].tolist():
+            return ValueError(f"{name}[{index}] is {float(values[index])}; every coordinate must be finite")
+    return ValueError("every coordinate must be finite")
+
+
+def eps_floor(dtype: torch.dtype, modes: Shape) -> float:
+    """The least error that a type can promise. In double precision the phase k·x itself rounds."""
+    return 1e-6 if dtype == torch.complex64 else max(1e-14, 1e-16 * max(modes))
+
+
+@functools.lru_cache(maxsize=1024)
+def fft_size(least: int) -> int:
+    """The next even size with no prime factor above 5, and at most two 5s, which cuFFT does fastest."""
+    odd_parts = (3**i * 5**j for i in range(5) for j in range(3))
+    return min(odd << max(1, (-(-least // odd) - 1).bit_length()) for odd in odd_parts)
+
+
+class Grid(NamedTuple):
+    """A periodic fine grid, its window, and the bins that points are sorted into."""
+
+    shape: Shape
+    window: Window
+    tile: Shape
+    """The cells that the stencils of one bin's points cover."""
+    centred: bool = False
+    """Whether coordinate 0 lies in the middle of the grid, and not at cell 0."""
+
+    @property
+    def cells(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bin_shape(self) -> Shape:
+        return tuple(max(1, side - self.window.width + 1) for side in self.tile)
+
+    @property
+    def bins(self) -> Shape:
+        return tuple(-(-size // side) for size, side in zip(self.shape, self.bin_shape, strict=True))
+
+
+def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> tuple[Grid, ...] | None:
+    """The grid of each stage, or None if the config cannot reach eps. The last one is transformed."""
+    upsampling, tile = config["upsampling"], config["tile"]
+    fitted = windows(problem.eps, problem.dim, upsampling, config["precision"], problem.stages, short)
+    if fitted is None:
+        return None
+    if problem.spread_only:
+        return (Grid(problem.modes, fitted[0], tile, centred=True),)
+    found, modes = [], problem.modes
+    least = tile if config["method"] == "tiles" else (1,) * problem.dim
+    if problem.type == 3:
+        sizes = (math.ceil(upsampling * size) + fitted[0].width + 1 for size in modes)
+        modes = tuple(max(size + size % 2, side) for size, side in zip(sizes, least, strict=True))
+        found.append(Grid(modes, fitted[0], tile, centred=True))
+    # Among few modes the last, and worst, weighs more, so a short axis gets extra room.
+    wanted = (max(math.ceil(upsampling * size), 2 * fitted[-1].width, min(4 * size, 32)) for size in modes)
+    shape = tuple(fft_size(max(size, side)) for size, side in zip(wanted, least, strict=True))
+    return (*found, Grid(shape, fitted[-1], tile))

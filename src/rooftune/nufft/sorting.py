@@ -1,0 +1,274 @@
+"""`setpts` on the GPU: fold the coordinates, sort the points into bins, and cut the bins into jobs.
+
+It is a counting sort in three launches, and the host needs to know none of the counts. A point's record holds
+its coordinates in cells, relative to its tile, and its index. The fold is in float64, so float32 records
+are as accurate on the largest grid as on the smallest.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from rooftune.core.gpu import Gpu
+from rooftune.core.launch import Pointer, bind
+from rooftune.nufft.problem import Grid
+
+_BLOCK = 512
+_LEVELS = 7
+"""A program of `allot_places` takes two to this power of bins."""
+_HEADER = 32
+"""The counters start with a flag for a coordinate that is not finite, the points placed, and the jobs made."""
+
+
+@triton.jit
+def _fold(x: tl.tensor, axis: tl.tuple, size: tl.tensor, WIDTH: tl.constexpr, CENTRED: tl.constexpr) -> tl.tuple:
+    """The first cell of a point's stencil, and the point's distance from it."""
+    centre, scale, scale_low = tl.full((), axis[2], tl.float64), tl.full((), axis[3], tl.float64), axis[4]
+    x = x.to(tl.float64) - centre
+    cells = size.to(tl.float64)
+    half = (size % 2).to(tl.float64) * 0.5 if CENTRED else 0.0
+    start = tl.ceil(x * scale + (half - WIDTH / 2))
+    distance = tl.fma(x, scale, -start) + (x * scale_low + half)
+    first = (start - cells * tl.floor(start * (1.0 / cells))).to(tl.int32) + (size // 2 if CENTRED else 0)
+    first = tl.where(first < 0, first + size, tl.where(first >= size, first - size, first))
+    # Whatever the coordinate, NaN and 1e300 included, the cell lies inside the grid.
+    return tl.minimum(tl.maximum(first, 0), size - 1), distance
+
+
+@triton.jit
+def _counter(key: tl.tensor, replica: tl.tensor, pitch: tl.tensor) -> tl.tensor:
+    """Neighbouring bins' counters lie far apart, so that a cluster's atomics go to different cache slices."""
+    return 32 + (replica * 32 + key % 32) * pitch + key // 32
+
+
+@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "run_blocks", "pitch", "nz", "ny", "nx"])
+def sort_points(
+    counters: tl.tensor,
+    records: tl.tensor,
+    first_cells: tl.tensor,
+    z: tl.tensor,
+    z_step: tl.int64,
+    z_centre: tl.float64,
+    z_scale: tl.float64,
+    z_scale_low: tl.float64,
+    y: tl.tensor,
+    y_step: tl.int64,
+    y_centre: tl.float64,
+    y_scale: tl.float64,
+    y_scale_low: tl.float64,
+    x: tl.tensor,
+    x_step: tl.int64,
+    x_centre: tl.float64,
+    x_scale: tl.float64,
+    x_scale_low: tl.float64,
+    count: tl.tensor,
+    run_blocks: tl.tensor,
+    pitch: tl.tensor,
+    nz: tl.tensor,
+    ny: tl.tensor,
+    nx: tl.tensor,
+    BIN: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    TILED: tl.constexpr,
+    SORTED: tl.constexpr,
+    REPLICAS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PLACE: tl.constexpr,
+) -> None:
+    """Count the points of each bin or, with PLACE, take the next free place of the bin and write the record."""
+    DIM: tl.constexpr = len(BIN)
+    axes = (
+        (z, z_step, z_centre, z_scale, z_scale_low),
+        (y, y_step, y_centre, y_scale, y_scale_low),
+        (x, x_step, x_centre, x_scale, x_scale_low),
+    )
+    sizes = (nz, ny, nx)
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < count
+    key = tl.full((BLOCK,), tl.program_id(0) // run_blocks, tl.int32)
+    broken = index < 0
+    firsts, distances = (), ()
+    for i in tl.static_range(DIM):
+        axis = axes[3 - DIM + i]
+        coordinate = tl.load(axis[0] + index * axis[1], inside, 0.0)
+        broken |= coordinate * 0.0 != 0.0
+        first, distance = _fold(coordinate, axis, sizes[3 - DIM + i], WIDTH, CENTRED)
+        key = key * tl.cdiv(sizes[3 - DIM + i], BIN[i]) + first // BIN[i]
+        if TILED:  # measured from the tile's middle, where float32 is finest
+            distance += (first % BIN[i] - (BIN[i] + WIDTH - 1) // 2).to(tl.float64)
+        firsts += (first,)
+        distances += (distance.to(records.dtype.element_ty),)
+
+    counter = counters + _counter(key, tl.program_id(0) % REPLICAS, pitch)
+    if not PLACE:
+        tl.store(counters + 0 * index, 1, broken)
+        if SORTED:
+            tl.atomic_add(counter, 1, inside, sem="relaxed")
+    else:
+        place = (tl.atomic_add(counter, 1, inside, sem="relaxed") if SORTED else index).to(tl.int64)
+        WORDS: tl.constexpr = DIM + SORTED
+        word = tl.arange(0, triton.next_power_of_2(WORDS))[None, :]
+        bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
+        record = bits[:, None]
+        for i in tl.static_range(DIM):
+            record = tl.where(word == i, distances[i].to(bits.dtype, bitcast=True)[:, None], record)
+            if not TILED:
+                tl.store(first_cells + place * DIM + i, firsts[i], inside)
+        target = records.to(tl.pointer_type(bits.dtype)) + place[:, None] * WORDS + word
+        tl.store(target, record, inside[:, None] & (word < WORDS))
+
+
+@triton.jit(do_not_specialize=["keys", "bins", "pitch", "job_points", "crowd"])
+def allot_places(
+    counters: tl.tensor,
+    jobs: tl.tensor,
+    crowded_bins: tl.tensor,
+    keys: tl.tensor,
+    bins: tl.tensor,
+    pitch: tl.tensor,
+    job_points: tl.tensor,
+    crowd: tl.tensor,
+    TILED: tl.constexpr,
+    REPLICAS: tl.constexpr,
+    LEVELS: tl.constexpr,
+) -> None:
+    """Turn counts into each bin's first place, and write jobs of (bin, first place, end, side tile or -1).
+
+    Each program claims one stretch of places for its bins, so no program waits for another's sum.
+    """
+    KEYS: tl.constexpr = 1 << LEVELS
+    key = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
+    counter = counters + _counter(key[:, None], tl.arange(0, REPLICAS)[None, :], pitch)
+    counts = tl.load(counter, key[:, None] < keys, 0)
+    size = tl.sum(counts, 1)
+    start = tl.atomic_add(counters + 1, tl.sum(size), sem="relaxed") + tl.cumsum(size, 0) - size
+    tl.store(counter, start[:, None] + tl.cumsum(counts, 1) - counts, key[:, None] < keys)
+    if TILED:
+        # A bin of `crowd` points or more contains a place that is a multiple of `crowd`, which numbers it.
+        side = tl.where(size >= crowd, start // crowd + (start % crowd > 0).to(tl.int32), -1)
+        tl.store(crowded_bins + side, key % bins + 1, side >= 0)
+        parts = tl.cdiv(size, job_points)
+        share = tl.cdiv(tl.cdiv(size, tl.maximum(parts, 1)), 32) * 32
+        ends, total = tl.cumsum(parts, 0), tl.sum(parts)
+        jobs += 4 * tl.atomic_add(counters + 2, total, sem="relaxed").to(tl.int64)
+        for first in range(0, total, KEYS):
+            job = first + tl.arange(0, KEYS)
+            owner = tl.zeros((KEYS,), tl.int32)  # the first bin whose jobs end after this one, by bisection
+            for level in tl.static_range(1, LEVELS + 1):
+                owner += tl.where(tl.gather(ends, owner + (KEYS >> level) - 1, 0) <= job, KEYS >> level, 0)
+            length = tl.gather(share, owner, 0)
+            begin = tl.gather(start - (ends - parts) * share, owner, 0) + job * length
+            tl.store(jobs + 4 * job, (tl.program_id(0) * KEYS + owner) % bins, job < total)
+            tl.store(jobs + 4 * job + 1, begin, job < total)
+            tl.store(jobs + 4 * job + 2, tl.minimum(begin + length, tl.gather(start + size, owner, 0)), job < total)
+            tl.store(jobs + 4 * job + 3, tl.gather(side, owner, 0), job < total)
+
+
+class Axis(NamedTuple):
+    """One coordinate of every point, and how it maps to cells: (value - centre) · (scale + scale_low)."""
+
+    values: torch.Tensor
+    centre: float
+    scale: float
+    scale_low: float
+
+
+def split(exact: Fraction) -> tuple[float, float]:
+    """A number as the sum of two floats."""
+    return float(exact), float(exact - Fraction(float(exact)))
+
+
+class Arrangement(NamedTuple):
+    """How one set of points is laid out for one grid."""
+
+    grid: Grid
+    count: int
+    real: torch.dtype
+    """The working precision's type, which the records have."""
+    tiled: bool
+    sorted: bool
+    run: int
+    """Points are sorted within runs of this many, so that the values of those in flight stay in the cache."""
+    job_points: int
+    crowd: int
+    """A bin with this many points adds up its jobs in a float64 side tile."""
+
+    @property
+    def keys(self) -> int:
+        return -(-self.count // self.run) * math.prod(self.grid.bins) if self.sorted else 0
+
+    @property
+    def jobs(self) -> int:
+        """The most that there can be."""
+        return min(self.keys, self.count) + self.count // self.job_points if self.tiled else 0
+
+    @property
+    def sides(self) -> int:
+        return -(-self.count // self.crowd) if self.tiled and self.count >= self.crowd else 0
+
+
+class Points(NamedTuple):
+    """Sorted points in GPU memory."""
+
+    records: torch.Tensor
+    table: torch.Tensor
+    """For tiles, the jobs and then each side tile's bin. Otherwise each point's first cells."""
+
+
+class Sorter:
+    """Sorts in two steps, so that the caller can look at the coordinates' flag before old points are replaced."""
+
+    def __init__(self, gpu: Gpu, layout: Arrangement, coordinates: torch.dtype) -> None:
+        self.layout, self.device = layout, gpu.device
+        grid, count, keys = layout.grid, layout.count, layout.keys
+        # Copies of the counters share out the atomics when bins are few.
+        copies = min(32, (1 << 18) // max(1, keys), count // max(1, 256 * keys))
+        replicas = 1 << max(1, copies).bit_length() - 1
+        pitch = (-(-keys // 1024) | 1) * 32 if keys else 0
+        self.counters = _HEADER + replicas * 32 * pitch
+        self.words = len(grid.shape) + layout.sorted
+        counter = Pointer(torch.int32)
+        leading = (counter, Pointer(layout.real), counter, *(Pointer(coordinates, False), 0, 0.0, 0.0, 0.0) * 3)
+        fixed = (count, -(-layout.run // _BLOCK), pitch, *((1, 1, *grid.shape)[-3:]), grid.bin_shape)
+        fixed += (grid.window.width, grid.centred, layout.tiled, layout.sorted, replicas, _BLOCK)
+        programs = -(-count // _BLOCK)
+        self._count, self._place = (bind(sort_points, gpu, programs, leading, *fixed, place) for place in (False, True))
+        self._allot = bind(
+            allot_places,
+            gpu,
+            -(-keys >> _LEVELS),
+            (counter, counter, counter),
+            *(keys, math.prod(grid.bins), pitch, layout.job_points, layout.crowd, layout.tiled, replicas, _LEVELS),
+        )
+
+    @staticmethod
+    def _arguments(axes: Sequence[Axis]) -> list:
+        padded = (axes[0], axes[0], *axes)[-3:]
+        return [word for values, *mapping in padded for word in (values.data_ptr(), values.stride(0), *mapping)]
+
+    def count(self, axes: Sequence[Axis]) -> torch.Tensor:
+        """The counters. The first is not zero if a coordinate is NaN or infinite."""
+        counters = torch.zeros(self.counters, dtype=torch.int32, device=self.device)
+        self._count(counters.data_ptr(), 0, 0, *self._arguments(axes))
+        return counters
+
+    def allocate(self) -> Points:
+        layout = self.layout
+        table = 4 * layout.jobs + layout.sides if layout.tiled else layout.count * len(layout.grid.shape)
+        return Points(
+            torch.empty(layout.count * self.words, dtype=layout.real, device=self.device),
+            torch.empty(table, dtype=torch.int32, device=self.device),
+        )
+
+    def place(self, axes: Sequence[Axis], counters: torch.Tensor, points: Points) -> None:
+        if self.layout.tiled:
+            points.table.zero_()
+        table = points.table.data_ptr()
+        self._allot(counters.data_ptr(), table, table + 16 * self.layout.jobs)
+        self._place(counters.data_ptr(), points.records.data_ptr(), table, *self._arguments(axes))

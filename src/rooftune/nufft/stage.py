@@ -1,0 +1,73 @@
+"""One set of points on one fine grid: sorting them, spreading from them and interpolating to them."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from rooftune.core.gpu import Gpu
+from rooftune.core.space import Config
+from rooftune.nufft.problem import Grid
+from rooftune.nufft.sorting import Arrangement, Axis, Points, Sorter
+
+SEGMENT = 1 << 30
+"""Places and indices have 32 bits, so more points than this are handled as several sets."""
+
+Transfer = Callable[[int, int, Sequence[Points], int, int], None]
+"""Takes the addresses of the grid and the values, the points, and the addresses of the peaks and side tiles."""
+
+
+class Stage:
+    def __init__(self, gpu: Gpu, config: Config, grid: Grid, count: int, eps: float, coordinates: torch.dtype) -> None:
+        self.gpu, self.config, self.grid, self.count = gpu, config, grid, count
+        self.real = torch.float64 if config["precision"] == "float64" else torch.float32
+        self.tiled = config["method"] == "tiles"
+        self.spread_real = self.real if self.tiled else torch.float64
+        """The type of the grid that spreading adds into."""
+        self.sorters = {
+            start: Sorter(gpu, self._arrangement(min(SEGMENT, count - start), eps), coordinates)
+            for start in range(0, count, SEGMENT)
+        }
+        sides = max((sorter.layout.sides for sorter in self.sorters.values()), default=0)
+        self.side_bytes = sides * 16 * max(math.prod(grid.tile), 8 * grid.tile[-1])
+        """What spreading needs per transform, zeroed, beside the grid."""
+
+    def _arrangement(self, count: int, eps: float) -> Arrangement:
+        run, job_points = min(self.config["run"] or SEGMENT, SEGMENT), self.config["job_points"]
+        # Each float32 atomic may round by 3e-8 of the sum, and in a cluster they may all round the same way.
+        additions = max(2.0, max(32.0, eps / 3e-8) / -(-count // run)) if self.real == torch.float32 else math.inf
+        crowd = int(min(job_points * additions, count + 1))
+        return Arrangement(self.grid, count, self.real, self.tiled, self.config["sort"], run, job_points, crowd)
+
+    def _segments(self, axes: Sequence[Axis]) -> list[Sequence[Axis]]:
+        if self.count <= SEGMENT:
+            return [axes] * len(self.sorters)
+        return [[axis._replace(values=axis.values[start:]) for axis in axes] for start in self.sorters]
+
+    def tally(self, axes: Sequence[Axis]) -> list[torch.Tensor]:
+        """The first half of the sort. Each tensor starts with a flag for a coordinate that is not finite."""
+        return [sorter.count(part) for sorter, part in zip(self.sorters.values(), self._segments(axes), strict=True)]
+
+    def place(self, axes: Sequence[Axis], tallies: list[torch.Tensor], into: Sequence[Points] | None) -> Sequence[Points]:
+        """The second half, into new memory or over the points that this stage placed before."""
+        points = into or [sorter.allocate() for sorter in self.sorters.values()]
+        for sorter, *work in zip(self.sorters.values(), self._segments(axes), tallies, points, strict=True):
+            sorter.place(*work)
+        return points
+
+    def transfer(self, data: torch.dtype, transforms: int, spread: bool) -> Transfer:
+        """Spreading or interpolation, for values whose parts have the type `data`."""
+        if self.tiled:
+            from rooftune.nufft.tiles import tile_launch as make_launch
+        else:
+            from rooftune.nufft.pointwise import pointwise_launch as make_launch
+        launches = [
+            (2 * start * data.itemsize, make_launch(self.gpu, sorter.layout, self.config, data, self.count, transforms, spread))
+            for start, sorter in self.sorters.items()
+        ]
+
+        def run(grid: int, values: int, points: Sequence[Points], peaks: int, sides: int) -> None:
+            for (offset, launch), (records, table) in zip(launches, points, strict=True):
+                launch(grid, values + offset, records.data_ptr(), table.data_ptr(), peaks, sides)
+
+        return run
