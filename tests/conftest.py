@@ -11,7 +11,13 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 import rooftune  # noqa: E402
+from rooftune.core import toolchain  # noqa: E402
 from rooftune.core.gpu import INTERPRETER, pretend  # noqa: E402
+
+if not HAS_GPU and toolchain.INSTALLED:
+    import gluon_emulation
+
+    gluon_emulation.install()
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)

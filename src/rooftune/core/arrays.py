@@ -67,6 +67,12 @@ def as_tensor(array: Any, name: str = "the argument") -> torch.Tensor:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
 
 
+def shape_and_dtype(array: Any, name: str) -> tuple[tuple[int, ...], Any]:
+    """Without a copy, where the array's own attributes tell."""
+    known = array if kind_of(array) in ("torch", "numpy", "cupy") else as_tensor(array, name)
+    return tuple(known.shape), known.dtype
+
+
 def as_kind(tensor: torch.Tensor, kind: str | None) -> Any:
     """A tensor as an array of another library."""
     if kind == "numpy":

@@ -71,7 +71,6 @@ def _produce(
     TILE: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
     _, _, full, empty = ring
     tiles, tiles_m, tiles_n, group, steps = work
@@ -79,21 +78,18 @@ def _produce(
     # While the previous kernel drains, fetch the first step and throw it away, as it may be out of date.
     # The descriptors and the lines are then in the caches when the real load asks for them.
     position = tile_position(gl.program_id(0), tiles_m, tiles_n, group)
-    if WARM & 1:
-        _load_stage(operands, ring, gl.to_tensor(LAST), warmed, position, 0, TILE, A_TRANSPOSED, B_TRANSPOSED)
+    _load_stage(operands, ring, gl.to_tensor(LAST), warmed, position, 0, TILE, A_TRANSPOSED, B_TRANSPOSED)
     await_previous_kernel(True)
     stage, phase = 0, 1
     for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
         for step in range(steps):
-            if WARM & 1:
-                mbarrier.wait(warmed, 0, pred=stage == LAST)
+            mbarrier.wait(warmed, 0, pred=stage == LAST)
             mbarrier.wait(empty.index(stage), phase)
             k = step * TILE[2]
             _load_stage(operands, ring, stage, full.index(stage), position, k, TILE, A_TRANSPOSED, B_TRANSPOSED)
             stage, phase = _advance(stage, phase, full.shape[0])
         position = tile_position(gl.minimum(tile + gl.num_programs(0), tiles - 1), tiles_m, tiles_n, group)
-    if WARM & 1:
-        mbarrier.wait(warmed, 0)
+    mbarrier.wait(warmed, 0)
 
 
 @gluon.jit
@@ -174,7 +170,6 @@ def hopper_matmul(
     STAGES: gl.constexpr,
     A_TRANSPOSED: gl.constexpr,
     B_TRANSPOSED: gl.constexpr,
-    WARM: gl.constexpr,
 ) -> None:
     """`TILE` holds the rows of one consumer, the tile's columns, its depth and the number of consumers."""
     CONSUMERS: gl.constexpr = TILE[3]
@@ -191,14 +186,11 @@ def hopper_matmul(
     operands, ring = (a, b, a_batched, b_batched), (a_slots, b_slots, full, empty)
     work = (tiles, tiles_m, tiles_n, group, steps)
     first = _staging(c, TILE[1])
-    if WARM & 2:
-        tma_store(c, [0, tiles_m * TILE[0] * CONSUMERS, 0], first[len(first) - 1])  # past the last row: fetches the descriptor and writes nothing
-        tma.store_wait(0)
     if CONSUMERS == 1:
         gl.warp_specialize(
             [
                 (_consume, (c, first, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 0)),
-                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED, WARM)),
+                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED)),
             ],
             [1],
             [40],
@@ -209,7 +201,7 @@ def hopper_matmul(
             [
                 (_consume, (c, first, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 0)),
                 (_consume, (c, second, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 1)),
-                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED, WARM)),
+                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED)),
             ],
             [4, 1],
             [232, 40],
@@ -224,7 +216,7 @@ def _tiles(problem: Problem, x: Operand, block: tuple[int, int]) -> Tiles:
     return Tiles(problem.dtype, (count, stored.rows, stored.columns), (step, row_stride, 1), (1, *block))
 
 
-def hopper_launch(problem: Problem, gpu: Gpu, config: Config, warm=3) -> Launch:
+def hopper_launch(problem: Problem, gpu: Gpu, config: Config) -> Launch:
     a, b, c = problem.a, problem.b, problem.c
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     consumers = hopper_consumers(config)
@@ -241,7 +233,7 @@ def hopper_launch(problem: Problem, gpu: Gpu, config: Config, warm=3) -> Launch:
         ),
         *(tiles, -(-problem.m // block_m), -(-problem.n // block_n), config["group"], -(-problem.k // block_k)),
         *(int(a.batch_strides[0] > 0), int(b.batch_strides[0] > 0)),
-        *((rows, block_n, block_k, consumers), config["stages"], a.column_major, b.column_major, warm),
+        *((rows, block_n, block_k, consumers), config["stages"], a.column_major, b.column_major),
         num_warps=4,
         launch_pdl=True,
     )

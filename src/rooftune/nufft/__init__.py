@@ -4,12 +4,34 @@ import sys
 
 from rooftune.nufft import declaration as _declaration  # noqa: F401  (registers the op)
 from rooftune.nufft.plan import Plan
-from rooftune.nufft.simple import nufft1d1, nufft1d2, nufft1d3, nufft2d1, nufft2d2, nufft2d3, nufft3d1, nufft3d2, nufft3d3
+from rooftune.nufft.simple import (
+    nufft1d1,
+    nufft1d2,
+    nufft1d3,
+    nufft2d1,
+    nufft2d2,
+    nufft2d3,
+    nufft3d1,
+    nufft3d2,
+    nufft3d3,
+)
 
 __version__ = "2.5.1"
 """The release of cuFINUFFT whose API this is. Packages that import cufinufft compare it."""
 
-__all__ = ["Plan", "install", "nufft1d1", "nufft1d2", "nufft1d3", "nufft2d1", "nufft2d2", "nufft2d3", "nufft3d1", "nufft3d2", "nufft3d3"]
+__all__ = [
+    "Plan",
+    "install",
+    "nufft1d1",
+    "nufft1d2",
+    "nufft1d3",
+    "nufft2d1",
+    "nufft2d2",
+    "nufft2d3",
+    "nufft3d1",
+    "nufft3d2",
+    "nufft3d3",
+]
 
 
 def install() -> None:

@@ -55,7 +55,10 @@ def _reachable(eps: float, dtype: torch.dtype, modes: tuple[int, ...]) -> float:
     floor = eps_floor(dtype, modes)
     if eps < 0.999 * floor:
         where = "" if floor in (1e-6, 1e-14) else f" with {max(modes)} modes along an axis"
-        warnings.warn(f"eps={eps:g} is below the floor of {floor:.3g} for {dtype_name(dtype)}{where}, which is used instead", stacklevel=4)
+        warnings.warn(
+            f"eps={eps:g} is below the floor of {floor:.3g} for {dtype_name(dtype)}{where}, which is used instead",
+            stacklevel=4,
+        )
     return min(max(eps, floor), LOOSEST_EPS)
 
 
@@ -104,7 +107,9 @@ def _coordinates(given: tuple, names: str, problem: Problem) -> dict[str, torch.
             raise TypeError(f"a type {problem.type} plan with {problem.dim} dimensions needs {name}")
         values = as_tensor(array, name)
         if values.dtype != real:
-            raise TypeError(f"{name} is {dtype_name(values.dtype)}, and {dtype_name(problem.dtype)} needs {dtype_name(real)}")
+            raise TypeError(
+                f"{name} is {dtype_name(values.dtype)}, and {dtype_name(problem.dtype)} needs {dtype_name(real)}"
+            )
         if values.ndim != 1 or (found and values.shape != found[names[0]].shape):
             wanted = f"the shape of {names[0]}" if found else "one dimension"
             raise TypeError(f"{name} must have {wanted}; got shape {tuple(values.shape)}")
@@ -130,9 +135,15 @@ def make_point_set(problem: Problem, points: tuple, targets: tuple) -> PointSet:
 
 def _with_spans(given: PointSet) -> PointSet:
     problem, dim = given.problem, given.problem.dim
-    ends = [end for values in given.points + given.targets for end in (values.aminmax() if len(values) else values.new_zeros(2))]
+    ends = [
+        end
+        for values in given.points + given.targets
+        for end in (values.aminmax() if len(values) else values.new_zeros(2))
+    ]
     bounds = np.reshape(torch.stack(ends).tolist(), (2, dim, 2))
-    for finite, coordinates, names in zip(np.isfinite(bounds).all((1, 2)), (given.points, given.targets), ("xyz", "stu"), strict=True):
+    for finite, coordinates, names in zip(
+        np.isfinite(bounds).all((1, 2)), (given.points, given.targets), ("xyz", "stu"), strict=True
+    ):
         if not finite:
             raise not_finite(coordinates, names)
     spans, modes = [], []

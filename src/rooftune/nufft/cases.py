@@ -34,7 +34,12 @@ BENCHMARKS = {f"type{kind}/{name}": f"{size}:type{kind}" for kind in (1, 2) for 
     "type3/2d": "1024x1024:m=2^22:eps=1e-5:type3",
     "type3/3d": "64x64x64:m=2^22:eps=1e-5:type3",
 }
-CHECKS = ("50:m=300:c128:eps=1e-11:type1", "20x31:m=300:n=2:type2", "8x9x10:m=100:eps=1e-2:type1", "9x8:m=200:eps=1e-4:type3")
+CHECKS = (
+    "50:m=300:c128:eps=1e-11:type1",
+    "20x31:m=300:n=2:type2",
+    "8x9x10:m=100:eps=1e-2:type1",
+    "9x8:m=200:eps=1e-4:type3",
+)
 
 SPOKE = 512
 

@@ -23,14 +23,19 @@ class CpuTransform:
         self.plan, self.lock = None, threading.Lock()
         if 0 in (*problem.input_shape, *problem.output_shape, problem.transforms):
             return
-        options = {"modeord": int(problem.fft_order), "upsampfac": 2.0}
-        eps = max(problem.eps / 4, 2e-16 * max(problem.modes), 2e-15)
+        # FINUFFT refuses an eps below about 8e-17 times the modes that it transforms, or beyond its widest window.
+        eps = max(problem.eps / 4, 5e-15, 9e-17 * (3 * max(problem.modes) + 40 if problem.type == 3 else max(problem.modes)))
+        options = {"modeord": int(problem.fft_order), "upsampfac": 2.0 if eps > 1e-13 else 2.5}
         if problem.spread_only:
             options, eps = {"spreadinterponly": 1, "upsampfac": problem.upsampling or 2.0}, problem.eps
+        options["showwarn"] = 0
         modes = problem.dim if problem.type == 3 else problem.modes
         self.plan = finufft.Plan(problem.type, modes, problem.transforms, eps, problem.sign, "complex128", **options)
         # Copies, since FINUFFT goes on reading the arrays that it is given.
-        arrays = [np.nan_to_num(x.detach().numpy().astype(np.float64), posinf=0, neginf=0) for x in given.points + given.targets]
+        arrays = [
+            np.nan_to_num(x.detach().numpy().astype(np.float64), posinf=0, neginf=0)
+            for x in given.points + given.targets
+        ]
         self.plan.setpts(**dict(zip("xyz"[: problem.dim] + "stu", arrays, strict=False)))
 
     def execute(self, data: torch.Tensor, out: torch.Tensor) -> None:

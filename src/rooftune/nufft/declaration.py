@@ -10,7 +10,7 @@ import torch
 from rooftune.core.declaration import Part
 from rooftune.core.op import Op
 from rooftune.core.space import Config
-from rooftune.nufft import cases, reference, simple, space
+from rooftune.nufft import cases, reference, rule, simple, space
 from rooftune.nufft.peers import PEERS
 from rooftune.nufft.problem import PointSet, Problem
 from rooftune.nufft.transform import Transform
@@ -69,7 +69,7 @@ OP = Op(
     key=Problem.key,
     space=space.SPACE,
     constraints=space.CONSTRAINTS,
-    default=space.default,
+    default=rule.default,
     prepare=_prepare,
     parts=_parts,
     clock="wall",

@@ -25,7 +25,15 @@ def _library() -> ctypes.CDLL:
     cuda = int(str(torch.version.cuda).partition(".")[0])
     library = ctypes.CDLL(f"libcufft.so.{cuda - 1}")
     handle, address, count = ctypes.c_int, ctypes.c_void_p, ctypes.c_longlong
-    library.cufftMakePlanMany64.argtypes = [handle, ctypes.c_int, address, *[address, count, count] * 2, ctypes.c_int, count, address]
+    library.cufftMakePlanMany64.argtypes = [
+        handle,
+        ctypes.c_int,
+        address,
+        *[address, count, count] * 2,
+        ctypes.c_int,
+        count,
+        address,
+    ]
     library.cufftSetStream.argtypes = library.cufftSetWorkArea.argtypes = [handle, address]
     library.cufftExecC2C.argtypes = library.cufftExecZ2Z.argtypes = [handle, address, address, ctypes.c_int]
     return library
@@ -55,7 +63,9 @@ class Fft:
             _check(library.cufftCreate(ctypes.byref(handle)))
             self.handle = handle
             _check(library.cufftSetAutoAllocation(handle, 0))
-            _check(library.cufftMakePlanMany64(handle, len(shape), sizes, *array, *array, kind, batch, ctypes.byref(work)))
+            _check(
+                library.cufftMakePlanMany64(handle, len(shape), sizes, *array, *array, kind, batch, ctypes.byref(work))
+            )
         self.work_bytes, self.lock = work.value, threading.Lock()
         self.execute = library.cufftExecC2C if real == torch.float32 else library.cufftExecZ2Z
 
@@ -81,9 +91,36 @@ class Fft:
 
     def _pretended(self, memory: torch.Tensor, sign: int, offset: int) -> None:
         steps = [self.stride * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        view = memory.view(self.real.to_complex()).as_strided((self.batch, *self.shape), (self.distance, *steps), offset)
+        view = memory.view(self.real.to_complex()).as_strided(
+            (self.batch, *self.shape), (self.distance, *steps), offset
+        )
         axes = list(range(1, view.ndim))
         view.copy_(torch.fft.ifftn(view, dim=axes, norm="forward") if sign > 0 else torch.fft.fftn(view, dim=axes))
+
+
+class GridFft:
+    """The FFTs of some fine grids, of which only the planes that hold modes are needed or are not zero."""
+
+    def __init__(
+        self, gpu: Gpu, shape: tuple[int, ...], modes: tuple[int, ...], batch: int, real: torch.dtype, to_modes: bool
+    ) -> None:
+        cells = math.prod(shape)
+        self.passes = [(fft(gpu, shape, batch, real), 0)] if not _worth_pruning(gpu, shape, modes, real) else []
+        if not self.passes:
+            plane, half = cells // shape[0], (modes[0] + 1) // 2
+            across, within = fft(gpu, shape[:1], plane, real, stride=plane), fft(gpu, shape[1:], half, real)
+            for start in range(0, batch * cells, cells):
+                passes = [(across, start), (within, start), (within, start + cells - half * plane)]
+                self.passes += passes if to_modes else passes[::-1]
+
+    def __call__(self, memory: torch.Tensor, sign: int) -> None:
+        for transform, offset in self.passes:
+            transform(memory, sign, offset)
+
+
+def _worth_pruning(gpu: Gpu, shape: tuple[int, ...], modes: tuple[int, ...], real: torch.dtype) -> bool:
+    """Three launches in place of one pay only for a grid beyond the cache."""
+    return len(shape) == 3 and modes[0] + 1 < shape[0] and 2 * math.prod(shape) * real.itemsize > gpu.l2_bytes // 2
 
 
 _plans: Cache[tuple, Fft] = Cache(64)

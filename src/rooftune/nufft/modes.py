@@ -84,7 +84,14 @@ def move_modes(
 
 
 def modes_launch(
-    gpu: Gpu, grid: Grid, modes: Shape, transforms: int, types: tuple[torch.dtype, torch.dtype], fft_order: bool, scaled: bool, pad: bool
+    gpu: Gpu,
+    grid: Grid,
+    modes: Shape,
+    transforms: int,
+    types: tuple[torch.dtype, torch.dtype],
+    fft_order: bool,
+    scaled: bool,
+    pad: bool,
 ) -> Launch:
     """A launch that takes the addresses of the target, the source and the peaks. `types` are the first two's."""
     *outer, length = grid.shape if pad else modes

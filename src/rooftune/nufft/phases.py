@@ -46,7 +46,11 @@ def make_factors(
     BLOCK: tl.constexpr,
 ) -> None:
     """exp(i Σ rate·(x - centre)) or, given a spectrum, exp(i Σ rate·x) over its value at band·(x - centre)."""
-    axes = ((z, z_step, z_centre, z_rate, z_band), (y, y_step, y_centre, y_rate, y_band), (x, x_step, x_centre, x_rate, x_band))
+    axes = (
+        (z, z_step, z_centre, z_rate, z_band),
+        (y, y_step, y_centre, y_rate, y_band),
+        (x, x_step, x_centre, x_rate, x_band),
+    )
     real = factors.dtype.element_ty
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     phase, size = tl.zeros((BLOCK,), tl.float64), tl.full((BLOCK,), 1.0, real)
@@ -84,17 +88,23 @@ def apply_factors(
     c, d = tl.split(tl.load(factors + where, inside, 0.0))
     product = tl.join(a * c - b * d, a * d + b * c)
     if SCALED:
-        product = product.to(tl.float64) * range_scale(tl.load(peaks + transform), source.dtype.element_ty == tl.float64)
+        product = product.to(tl.float64) * range_scale(
+            tl.load(peaks + transform), source.dtype.element_ty == tl.float64
+        )
     tl.store(target + 2 * transform * count + where, product, inside)
 
 
 class Factors:
     """Makes and applies the factors of the points or, given the first stage's window, of the targets."""
 
-    def __init__(self, gpu: Gpu, count: int, dim: int, data: torch.dtype, real: torch.dtype, window: Window | None) -> None:
+    def __init__(
+        self, gpu: Gpu, count: int, dim: int, data: torch.dtype, real: torch.dtype, window: Window | None
+    ) -> None:
         self.gpu, self.count, self.data, self.real, self.after = gpu, count, data, real, window is not None
         leading = Pointer(real), *(Pointer(data, False), 0, 0.0, 0.0, 0.0) * 3
-        self._make = bind(make_factors, gpu, -(-count // _BLOCK), leading, count, dim, window and window.spectrum, _BLOCK)
+        self._make = bind(
+            make_factors, gpu, -(-count // _BLOCK), leading, count, dim, window and window.spectrum, _BLOCK
+        )
 
     def make(self, axes: Sequence[Axis], rates: Sequence[float], bands: Sequence[float]) -> torch.Tensor:
         factors = torch.empty(2 * self.count, dtype=self.real, device=self.gpu.device)
@@ -110,4 +120,6 @@ class Factors:
         types = (self.data, self.real) if self.after else (self.real, self.data)
         pointers = [Pointer(kind) for kind in (*types, self.real, torch.int32)]
         scaled = self.real.itemsize < self.data.itemsize
-        return bind(apply_factors, self.gpu, -(-self.count // _BLOCK) * transforms, pointers, self.count, scaled, _BLOCK)
+        return bind(
+            apply_factors, self.gpu, -(-self.count // _BLOCK) * transforms, pointers, self.count, scaled, _BLOCK
+        )

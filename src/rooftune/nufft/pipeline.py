@@ -16,7 +16,7 @@ import torch
 
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
-from rooftune.nufft.fft import fft
+from rooftune.nufft.fft import GridFft
 from rooftune.nufft.modes import modes_launch, peaks_launch
 from rooftune.nufft.phases import Factors
 from rooftune.nufft.problem import PointSet, Problem, grids, not_finite
@@ -91,7 +91,9 @@ class Pipeline:
             bands.append(window.upsampling / math.pi / cells_per_unit)
         points = [stage.place(axes, stage.tally(axes), None) for stage, axes in ((first, sources), (last, targets))]
         before = self._factors[0].make(sources, [sign * span.target_centre for span in given.spans], bands)
-        return Placed(points, (before, self._factors[1].make(targets, [sign * span.centre for span in given.spans], bands)))
+        return Placed(
+            points, (before, self._factors[1].make(targets, [sign * span.centre for span in given.spans], bands))
+        )
 
     def steps(self, transforms: int) -> dict[str, Step]:
         """The named steps for a group of this many transforms."""
@@ -143,7 +145,7 @@ class Pipeline:
         size, fft_order = 2 * transforms * stage.grid.cells, problem.fft_order and problem.type == 2
         find_peaks = peaks_launch(self.gpu, math.prod(modes) * scaled, transforms)
         pad = modes_launch(self.gpu, stage.grid, modes, transforms, (stage.real, source), fft_order, scaled, pad=True)
-        transform = fft(self.gpu, stage.grid.shape, transforms, stage.real)
+        transform = GridFft(self.gpu, stage.grid.shape, modes, transforms, stage.real, to_modes=False)
 
         def step(placed: Placed, values: Tensor, out: Tensor) -> tuple[Tensor, int]:
             memory = torch.empty(size + 2 * transforms * scaled, dtype=stage.real, device=self.device)
@@ -169,9 +171,11 @@ class Pipeline:
 
             return {"spread": spread_only}
 
-        transform = fft(self.gpu, stage.grid.shape, transforms, real)
+        transform = GridFft(self.gpu, stage.grid.shape, problem.modes, transforms, real, to_modes=True)
         types = self.data, real
-        crop = modes_launch(self.gpu, stage.grid, problem.modes, transforms, types, problem.fft_order, scaled, pad=False)
+        crop = modes_launch(
+            self.gpu, stage.grid, problem.modes, transforms, types, problem.fft_order, scaled, pad=False
+        )
 
         def to_modes(placed: Placed, state: tuple[Tensor, int], out: Tensor) -> None:
             memory, peaks = state
@@ -188,13 +192,18 @@ class Pipeline:
             interpolate(state[0].data_ptr(), out.data_ptr(), placed.points[0], state[1], 0)
 
         if problem.spread_only:
-            return {"interpolate": lambda placed, grids, out: to_points(placed, (grids.to(stage.real.to_complex()), 0), out)}
+            return {
+                "interpolate": lambda placed, grids, out: to_points(placed, (grids.to(stage.real.to_complex()), 0), out)
+            }
         return {"FFT": self._padding(transforms, problem.modes, self.data, self.scaled), "interpolate": to_points}
 
     def _type3(self, transforms: int) -> dict[str, Step]:
         first, last = self.stages
         pad = self._padding(transforms, first.grid.shape, first.spread_real, scaled=False)
-        interpolate, apply_factors = last.transfer(last.real, transforms, spread=False), self._factors[1].launch(transforms)
+        interpolate, apply_factors = (
+            last.transfer(last.real, transforms, spread=False),
+            self._factors[1].launch(transforms),
+        )
 
         def to_grid(placed: Placed, state: tuple[Tensor, int], out: Tensor) -> tuple[Tensor, int, Tensor]:
             return pad(placed, state[0], out)[0], state[1], state[0]  # the first grid's memory holds the peaks

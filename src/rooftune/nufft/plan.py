@@ -55,7 +55,11 @@ class Plan:
         if self._refuses_capture and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a Plan cannot be made during CUDA graph capture: make it first, and capture execute")
         self._problem = make_problem(nufft_type, n_modes, n_trans, eps, isign, dtype, options)
-        self._device_id, self._stream, self._stream_owner = gpu_device_id, gpu_stream and _stream_handle(gpu_stream), gpu_stream
+        self._device_id, self._stream, self._stream_owner = (
+            gpu_device_id,
+            gpu_stream and _stream_handle(gpu_stream),
+            gpu_stream,
+        )
         self._transform = Transform(config)
 
     @property
@@ -84,7 +88,9 @@ class Plan:
         return self._transform.config
 
     def _on_own_stream(self, device: torch.device) -> AbstractContextManager:
-        return torch.cuda.stream(stream_of(self._stream, device)) if self._stream and device.type == "cuda" else _NOTHING
+        return (
+            torch.cuda.stream(stream_of(self._stream, device)) if self._stream and device.type == "cuda" else _NOTHING
+        )
 
     def setpts(
         self, x: Any, y: Any = None, z: Any = None, s: Any = None, t: Any = None, u: Any = None, *, check: bool = True

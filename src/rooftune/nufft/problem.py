@@ -111,9 +111,12 @@ def eps_floor(dtype: torch.dtype, modes: Shape) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def fft_size(least: int) -> int:
-    """The next even size with no prime factor above 5, and at most two 5s, which cuFFT does fastest."""
-    odd_parts = (3**i * 5**j for i in range(5) for j in range(3))
-    return min(odd << max(1, (-(-least // odd) - 1).bit_length()) for odd in odd_parts)
+    """The next size that cuFFT does fastest: few factors of 3 and 5, and rows that fill whole memory sectors."""
+    odd_parts, twos = (3**i * 5**j for i in range(4) for j in range(2)), 3 if least > 32 else 1
+    return min(odd << max(twos, (-(-least // odd) - 1).bit_length()) for odd in odd_parts)
+
+
+EVEN = [False]
 
 
 class Grid(NamedTuple):
@@ -122,7 +125,8 @@ class Grid(NamedTuple):
     shape: Shape
     window: Window
     tile: Shape
-    """The cells that the stencils of one bin's points cover."""
+    """If `tiled`, the cells that the stencils of one bin's points cover. Otherwise the bin itself."""
+    tiled: bool
     centred: bool = False
     """Whether coordinate 0 lies in the middle of the grid, and not at cell 0."""
 
@@ -132,7 +136,10 @@ class Grid(NamedTuple):
 
     @property
     def bin_shape(self) -> Shape:
-        return tuple(max(1, side - self.window.width + 1) for side in self.tile)
+        if not self.tiled:
+            return self.tile
+        *outer, last = (max(1, side - self.window.width + 1) for side in self.tile)
+        return (*outer, max(1, last - last % 2) if EVEN[0] or last % 4 == 1 else last)
 
     @property
     def bins(self) -> Shape:
@@ -141,19 +148,19 @@ class Grid(NamedTuple):
 
 def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> tuple[Grid, ...] | None:
     """The grid of each stage, or None if the config cannot reach eps. The last one is transformed."""
-    upsampling, tile = config["upsampling"], config["tile"]
+    upsampling, tile, tiled = config["upsampling"], config["tile"], config["method"] == "tiles"
     fitted = windows(problem.eps, problem.dim, upsampling, config["precision"], problem.stages, short)
     if fitted is None:
         return None
     if problem.spread_only:
-        return (Grid(problem.modes, fitted[0], tile, centred=True),)
+        return (Grid(problem.modes, fitted[0], tile, tiled, centred=True),)
     found, modes = [], problem.modes
-    least = tile if config["method"] == "tiles" else (1,) * problem.dim
+    least = tile if tiled else (1,) * problem.dim
     if problem.type == 3:
         sizes = (math.ceil(upsampling * size) + fitted[0].width + 1 for size in modes)
         modes = tuple(max(size + size % 2, side) for size, side in zip(sizes, least, strict=True))
-        found.append(Grid(modes, fitted[0], tile, centred=True))
+        found.append(Grid(modes, fitted[0], tile, tiled, centred=True))
     # Among few modes the last, and worst, weighs more, so a short axis gets extra room.
     wanted = (max(math.ceil(upsampling * size), 2 * fitted[-1].width, min(4 * size, 32)) for size in modes)
     shape = tuple(fft_size(max(size, side)) for size, side in zip(wanted, least, strict=True))
-    return (*found, Grid(shape, fitted[-1], tile))
+    return (*found, Grid(shape, fitted[-1], tile, tiled))

@@ -19,7 +19,9 @@ def _waves(rates: Tensor, x: Tensor, sign: int) -> Tensor:
     waves = torch.polar(x.new_ones(()), torch.outer(coarse_rates, coarse))
     if torch.equal(coarse, x) and torch.equal(coarse_rates, rates):
         return waves
-    return waves * torch.polar(x.new_ones(()), torch.outer(rates, x - coarse) + torch.outer(rates - coarse_rates, coarse))
+    return waves * torch.polar(
+        x.new_ones(()), torch.outer(rates, x - coarse) + torch.outer(rates - coarse_rates, coarse)
+    )
 
 
 def _frequencies(problem: Problem, device: torch.device) -> list[Tensor]:
@@ -45,7 +47,9 @@ def _type1(given: PointSet, data: Tensor, sampled: bool) -> tuple[Tensor, Tensor
     total = data.new_zeros(len(data), len(index))
     step = max(1, _CHUNK // max(1, len(data) * math.prod(map(len, rates[:-1])), len(rates[-1])))
     for start in range(0, problem.points, step):
-        *outer, last = (_waves(k, x[start : start + step], problem.sign) for k, x in zip(rates, given.points, strict=True))
+        *outer, last = (
+            _waves(k, x[start : start + step], problem.sign) for k, x in zip(rates, given.points, strict=True)
+        )
         terms = data[:, start : start + step]
         for waves in outer:
             terms = terms[..., None, :] * waves

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from rooftune.core.arrays import is_array
+from rooftune.core.arrays import shape_and_dtype
 from rooftune.nufft.plan import Plan
 
 
@@ -12,42 +12,62 @@ class _OneCall(Plan):
 
 
 def _call(
-    nufft_type: int, points: tuple, data: Any, targets: tuple, n_modes: Any, out: Any, eps: float, isign: int, options: dict
+    nufft_type: int,
+    points: tuple,
+    data: Any,
+    targets: tuple,
+    n_modes: Any,
+    out: Any,
+    eps: float,
+    isign: int,
+    options: dict,
 ) -> Any:
     dim = len(points)
-    for name, array in (("data", data), ("out", data if out is None else out)):
-        if not is_array(array):
-            raise TypeError(f"{name} must be a PyTorch, CuPy, JAX or NumPy array; got {type(array).__name__}")
+    shape, dtype = shape_and_dtype(data, "data")
     item = dim if nufft_type == 2 else 1
-    if len(data.shape) < item:
-        raise TypeError(f"data must have {item} dimensions, or more for a batch; got shape {tuple(data.shape)}")
+    if len(shape) < item:
+        raise TypeError(f"data must have {item} dimensions, or more for a batch; got shape {shape}")
     if nufft_type != 1:
-        n_modes = data.shape[-dim:] if nufft_type == 2 else dim
+        n_modes = shape[-dim:] if nufft_type == 2 else dim
     elif n_modes is None:
         if out is None:
             raise ValueError("a type 1 transform needs n_modes or out")
-        n_modes = out.shape[-dim:]
+        n_modes = shape_and_dtype(out, "out")[0][-dim:]
     elif dim > 1 and not hasattr(n_modes, "__len__"):
         n_modes = (n_modes,) * dim
     check = options.pop("check", True)
-    plan = _OneCall(nufft_type, n_modes, math.prod(data.shape[:-item]), eps, isign, data.dtype, **options)
+    plan = _OneCall(nufft_type, n_modes, math.prod(shape[:-item]), eps, isign, dtype, **options)
     if plan.dim != dim:
         raise TypeError(f"n_modes must have {dim} axes; got {plan.n_modes}")
     plan.setpts(*points, *(None,) * (3 - dim), *targets, check=check)
     return plan.execute(data, out)
 
 
-def nufft1d1(x: Any, data: Any, n_modes: Any = None, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any) -> Any:
+def nufft1d1(
+    x: Any, data: Any, n_modes: Any = None, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any
+) -> Any:
     """f[k] = Σ_j data[j] exp(±i k x[j]). Takes `Plan`'s options."""
     return _call(1, (x,), data, (), n_modes, out, eps, isign, options)
 
 
-def nufft2d1(x: Any, y: Any, data: Any, n_modes: Any = None, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any) -> Any:
+def nufft2d1(
+    x: Any, y: Any, data: Any, n_modes: Any = None, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any
+) -> Any:
     """f[k, l] = Σ_j data[j] exp(±i (k x[j] + l y[j])). Takes `Plan`'s options."""
     return _call(1, (x, y), data, (), n_modes, out, eps, isign, options)
 
 
-def nufft3d1(x: Any, y: Any, z: Any, data: Any, n_modes: Any = None, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any) -> Any:
+def nufft3d1(
+    x: Any,
+    y: Any,
+    z: Any,
+    data: Any,
+    n_modes: Any = None,
+    out: Any = None,
+    eps: float = 1e-6,
+    isign: int = 1,
+    **options: Any,
+) -> Any:
     """f[k, l, m] = Σ_j data[j] exp(±i (k x[j] + l y[j] + m z[j])). Takes `Plan`'s options."""
     return _call(1, (x, y, z), data, (), n_modes, out, eps, isign, options)
 
@@ -62,7 +82,9 @@ def nufft2d2(x: Any, y: Any, data: Any, out: Any = None, eps: float = 1e-6, isig
     return _call(2, (x, y), data, (), None, out, eps, isign, options)
 
 
-def nufft3d2(x: Any, y: Any, z: Any, data: Any, out: Any = None, eps: float = 1e-6, isign: int = -1, **options: Any) -> Any:
+def nufft3d2(
+    x: Any, y: Any, z: Any, data: Any, out: Any = None, eps: float = 1e-6, isign: int = -1, **options: Any
+) -> Any:
     """c[j] = Σ_klm data[k, l, m] exp(±i (k x[j] + l y[j] + m z[j])). Takes `Plan`'s options."""
     return _call(2, (x, y, z), data, (), None, out, eps, isign, options)
 
@@ -72,11 +94,25 @@ def nufft1d3(x: Any, data: Any, s: Any, out: Any = None, eps: float = 1e-6, isig
     return _call(3, (x,), data, (s,), None, out, eps, isign, options)
 
 
-def nufft2d3(x: Any, y: Any, data: Any, s: Any, t: Any, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any) -> Any:
+def nufft2d3(
+    x: Any, y: Any, data: Any, s: Any, t: Any, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any
+) -> Any:
     """f[k] = Σ_j data[j] exp(±i (s[k] x[j] + t[k] y[j])). Takes `Plan`'s options."""
     return _call(3, (x, y), data, (s, t), None, out, eps, isign, options)
 
 
-def nufft3d3(x: Any, y: Any, z: Any, data: Any, s: Any, t: Any, u: Any, out: Any = None, eps: float = 1e-6, isign: int = 1, **options: Any) -> Any:
+def nufft3d3(
+    x: Any,
+    y: Any,
+    z: Any,
+    data: Any,
+    s: Any,
+    t: Any,
+    u: Any,
+    out: Any = None,
+    eps: float = 1e-6,
+    isign: int = 1,
+    **options: Any,
+) -> Any:
     """f[k] = Σ_j data[j] exp(±i (s[k] x[j] + t[k] y[j] + u[k] z[j])). Takes `Plan`'s options."""
     return _call(3, (x, y, z), data, (s, t, u), None, out, eps, isign, options)

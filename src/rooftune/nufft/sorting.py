@@ -14,6 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
+from rooftune.core import toolchain
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
 from rooftune.nufft.problem import Grid
@@ -46,7 +47,31 @@ def _counter(key: tl.tensor, replica: tl.tensor, pitch: tl.tensor) -> tl.tensor:
     return 32 + (replica * 32 + key % 32) * pitch + key // 32
 
 
-@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "run_blocks", "pitch", "nz", "ny", "nx"])
+@triton.jit
+def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor, MERGE: tl.constexpr) -> tl.tensor:
+    """Add 1 to each counter, and return what it held.
+
+    Atomics on one address take turns. With MERGE, the lanes of a warp that share a counter make one between them.
+    """
+    if MERGE:
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 peers, before, count, rank, leader, first; .reg .pred leads;
+            match.any.sync.b32 peers, $2, -1; mov.u32 before, %lanemask_lt; and.b32 before, before, peers;
+            popc.b32 count, peers; popc.b32 rank, before; brev.b32 leader, peers; clz.b32 leader, leader;
+            setp.eq.u32 leads, rank, 0; setp.ge.and.s32 leads, $2, 0, leads; mov.u32 first, 0;
+            @leads atom.relaxed.gpu.global.add.u32 first, [$1], count;
+            shfl.sync.idx.b32 first, first, leader, 31, -1; add.u32 $0, first, rank; }""",
+            "=r,l,r",
+            [counters + counter, tl.where(wanted, counter, -1)],
+            tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+    else:
+        return tl.atomic_add(counters + counter, 1, wanted, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "pitch", "nz", "ny", "nx"])
 def sort_points(
     counters: tl.tensor,
     records: tl.tensor,
@@ -67,11 +92,11 @@ def sort_points(
     x_scale: tl.float64,
     x_scale_low: tl.float64,
     count: tl.tensor,
-    run_blocks: tl.tensor,
     pitch: tl.tensor,
     nz: tl.tensor,
     ny: tl.tensor,
     nx: tl.tensor,
+    TILE: tl.constexpr,
     BIN: tl.constexpr,
     WIDTH: tl.constexpr,
     CENTRED: tl.constexpr,
@@ -79,6 +104,7 @@ def sort_points(
     SORTED: tl.constexpr,
     REPLICAS: tl.constexpr,
     BLOCK: tl.constexpr,
+    MERGE: tl.constexpr,
     PLACE: tl.constexpr,
 ) -> None:
     """Count the points of each bin or, with PLACE, take the next free place of the bin and write the record."""
@@ -91,7 +117,7 @@ def sort_points(
     sizes = (nz, ny, nx)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = index < count
-    key = tl.full((BLOCK,), tl.program_id(0) // run_blocks, tl.int32)
+    key = tl.zeros((BLOCK,), tl.int32)
     broken = index < 0
     firsts, distances = (), ()
     for i in tl.static_range(DIM):
@@ -101,17 +127,17 @@ def sort_points(
         first, distance = _fold(coordinate, axis, sizes[3 - DIM + i], WIDTH, CENTRED)
         key = key * tl.cdiv(sizes[3 - DIM + i], BIN[i]) + first // BIN[i]
         if TILED:  # measured from the tile's middle, where float32 is finest
-            distance += (first % BIN[i] - (BIN[i] + WIDTH - 1) // 2).to(tl.float64)
+            distance += (first % BIN[i] - TILE[i] // 2).to(tl.float64)
         firsts += (first,)
         distances += (distance.to(records.dtype.element_ty),)
 
-    counter = counters + _counter(key, tl.program_id(0) % REPLICAS, pitch)
+    counter = _counter(key, tl.program_id(0) % REPLICAS, pitch)
     if not PLACE:
         tl.store(counters + 0 * index, 1, broken)
         if SORTED:
-            tl.atomic_add(counter, 1, inside, sem="relaxed")
+            _take(counters, counter, inside, MERGE)
     else:
-        place = (tl.atomic_add(counter, 1, inside, sem="relaxed") if SORTED else index).to(tl.int64)
+        place = (_take(counters, counter, inside, MERGE) if SORTED else index).to(tl.int64)
         WORDS: tl.constexpr = DIM + SORTED
         word = tl.arange(0, triton.next_power_of_2(WORDS))[None, :]
         bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
@@ -124,12 +150,11 @@ def sort_points(
         tl.store(target, record, inside[:, None] & (word < WORDS))
 
 
-@triton.jit(do_not_specialize=["keys", "bins", "pitch", "job_points", "crowd"])
+@triton.jit(do_not_specialize=["bins", "pitch", "job_points", "crowd"])
 def allot_places(
     counters: tl.tensor,
     jobs: tl.tensor,
     crowded_bins: tl.tensor,
-    keys: tl.tensor,
     bins: tl.tensor,
     pitch: tl.tensor,
     job_points: tl.tensor,
@@ -145,14 +170,14 @@ def allot_places(
     KEYS: tl.constexpr = 1 << LEVELS
     key = tl.program_id(0) * KEYS + tl.arange(0, KEYS)
     counter = counters + _counter(key[:, None], tl.arange(0, REPLICAS)[None, :], pitch)
-    counts = tl.load(counter, key[:, None] < keys, 0)
+    counts = tl.load(counter, key[:, None] < bins, 0)
     size = tl.sum(counts, 1)
     start = tl.atomic_add(counters + 1, tl.sum(size), sem="relaxed") + tl.cumsum(size, 0) - size
-    tl.store(counter, start[:, None] + tl.cumsum(counts, 1) - counts, key[:, None] < keys)
+    tl.store(counter, start[:, None] + tl.cumsum(counts, 1) - counts, key[:, None] < bins)
     if TILED:
         # A bin of `crowd` points or more contains a place that is a multiple of `crowd`, which numbers it.
         side = tl.where(size >= crowd, start // crowd + (start % crowd > 0).to(tl.int32), -1)
-        tl.store(crowded_bins + side, key % bins + 1, side >= 0)
+        tl.store(crowded_bins + side, key + 1, side >= 0)
         parts = tl.cdiv(size, job_points)
         share = tl.cdiv(tl.cdiv(size, tl.maximum(parts, 1)), 32) * 32
         ends, total = tl.cumsum(parts, 0), tl.sum(parts)
@@ -164,7 +189,7 @@ def allot_places(
                 owner += tl.where(tl.gather(ends, owner + (KEYS >> level) - 1, 0) <= job, KEYS >> level, 0)
             length = tl.gather(share, owner, 0)
             begin = tl.gather(start - (ends - parts) * share, owner, 0) + job * length
-            tl.store(jobs + 4 * job, (tl.program_id(0) * KEYS + owner) % bins, job < total)
+            tl.store(jobs + 4 * job, tl.program_id(0) * KEYS + owner, job < total)
             tl.store(jobs + 4 * job + 1, begin, job < total)
             tl.store(jobs + 4 * job + 2, tl.minimum(begin + length, tl.gather(start + size, owner, 0)), job < total)
             tl.store(jobs + 4 * job + 3, tl.gather(side, owner, 0), job < total)
@@ -193,15 +218,13 @@ class Arrangement(NamedTuple):
     """The working precision's type, which the records have."""
     tiled: bool
     sorted: bool
-    run: int
-    """Points are sorted within runs of this many, so that the values of those in flight stay in the cache."""
     job_points: int
     crowd: int
     """A bin with this many points adds up its jobs in a float64 side tile."""
 
     @property
     def keys(self) -> int:
-        return -(-self.count // self.run) * math.prod(self.grid.bins) if self.sorted else 0
+        return math.prod(self.grid.bins) if self.sorted else 0
 
     @property
     def jobs(self) -> int:
@@ -235,8 +258,16 @@ class Sorter:
         self.words = len(grid.shape) + layout.sorted
         counter = Pointer(torch.int32)
         leading = (counter, Pointer(layout.real), counter, *(Pointer(coordinates, False), 0, 0.0, 0.0, 0.0) * 3)
-        fixed = (count, -(-layout.run // _BLOCK), pitch, *((1, 1, *grid.shape)[-3:]), grid.bin_shape)
-        fixed += (grid.window.width, grid.centred, layout.tiled, layout.sorted, replicas, _BLOCK)
+        fixed = (count, pitch, *((1, 1, *grid.shape)[-3:]), grid.tile, grid.bin_shape)
+        fixed += (
+            grid.window.width,
+            grid.centred,
+            layout.tiled,
+            layout.sorted,
+            replicas,
+            _BLOCK,
+            not toolchain.INTERPRETING,
+        )
         programs = -(-count // _BLOCK)
         self._count, self._place = (bind(sort_points, gpu, programs, leading, *fixed, place) for place in (False, True))
         self._allot = bind(
@@ -244,7 +275,7 @@ class Sorter:
             gpu,
             -(-keys >> _LEVELS),
             (counter, counter, counter),
-            *(keys, math.prod(grid.bins), pitch, layout.job_points, layout.crowd, layout.tiled, replicas, _LEVELS),
+            *(keys, pitch, layout.job_points, layout.crowd, layout.tiled, replicas, _LEVELS),
         )
 
     @staticmethod

@@ -1,49 +1,111 @@
-"""The configs of a NUFFT, the reasons against some, and the rule that picks one."""
+"""The configs of a NUFFT, and the reasons against some."""
 
-import itertools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from rooftune.core import toolchain
-from rooftune.core.gpu import H100, Gpu
+from rooftune.core.gpu import H100, INTERPRETER
 from rooftune.nufft.accuracy import windows
-from rooftune.nufft.problem import Problem, grids
+from rooftune.nufft.problem import Grid, Problem, grids
 
 Values = Mapping[str, Any]
+Test = Callable[[Values, Problem], bool]
+
+TILES = {
+    1: [(16,), (32,)],
+    2: [(8, 16), (16, 16), (32, 32)],
+    3: [(8, 8, 16), (8, 16, 16), (16, 16, 16), (16, 16, 32)],
+}
 
 SPACE: dict[str, list] = {
     "method": ["tiles", "points"],
-    "tile": [(16,), (32,), (8, 16), (16, 16), (32, 16), (32, 32), (8, 8, 16), (8, 16, 16), (16, 16, 16), (16, 16, 32)],
+    "tile": [tile for tiles in TILES.values() for tile in tiles],
     "upsampling": [1.25, 1.5, 1.75, 2.0, 2.5, 3.0],
     "precision": ["float16", "float32", "float64"],
     "transforms": [1, 2, 4, 8],
     "job_points": [256, 1024, 4096],
-    "run": [0, 1 << 19, 1 << 20, 1 << 21],
-    "sort": [True, False],
-    "warps": [1, 2, 4, 8],
     "step": [16, 32],
-    "regs": [0, 128, 168],
+    "sort": [True, False],
 }
+
+UNUSED_BY_POINTS = {"transforms": 1, "job_points": 256, "step": 16}
+
+
+def tile_words(config: Values) -> int:
+    """The 32-bit registers that the tiles of one pass take, over all lanes."""
+    cells = max(math.prod(config["tile"]), 8 * config["tile"][-1])
+    return cells * config["transforms"] * (4 if config["precision"] == "float64" else 2)
+
+
+def tile_warps(config: Values) -> int:
+    """As few as keep the tiles within 128 registers a lane: each further warp repeats work and adds barriers."""
+    return max(1, tile_words(config) // 4096)
+
+
+def _grids(problem: Problem, config: Values) -> tuple[Grid, ...]:
+    return grids(problem, config) or ()
 
 
 def grid_bytes(problem: Problem, config: Values) -> int:
-    return sum(grid.cells for grid in grids(problem, config) or ()) * (16 if config["precision"] == "float64" else 8)
+    return sum(grid.cells for grid in _grids(problem, config)) * (16 if config["precision"] == "float64" else 8)
 
 
-CONSTRAINTS: dict[str, Callable[[Values, Problem], bool]] = {
-    "dim": lambda config, problem: len(config["tile"]) == problem.dim,
-    "eps": lambda config, problem: grids(problem, config) is not None,
-    "width": lambda config, problem: config["method"] == "points" or max(g.window.width for g in grids(problem, config)) <= min(config["tile"]),
+def _honours_upsampfac(config: Values, problem: Problem) -> bool:
+    if problem.upsampling is None:
+        return True
+    *smaller, largest = SPACE["upsampling"]
+    enough = (
+        factor
+        for factor in smaller
+        if factor >= problem.upsampling and windows(problem.eps, problem.dim, factor, "float64", problem.stages)
+    )
+    return config["upsampling"] == next(enough, largest)
+
+
+def _for(method: str, test: Test) -> Test:
+    return lambda config, problem: config["method"] != method or test(config, problem)
+
+
+CONSTRAINTS: dict[str, Test] = {
+    "the tile needs one side for each dimension": lambda config, problem: len(config["tile"]) == problem.dim,
+    "tiles need sorted points": _for("tiles", lambda config, problem: config["sort"]),
+    "tiles are written in Gluon, which has no interpreter": _for(
+        "tiles", lambda config, problem: problem.gpu != INTERPRETER
+    ),
+    "float64 tiles need Hopper's float64 tensor cores": _for(
+        "tiles", lambda config, problem: config["precision"] != "float64" or (problem.gpu or H100).hopper
+    ),
+    "a pass cannot have more transforms than the call": lambda config, problem: (
+        config["transforms"] < 2 * max(1, problem.transforms)
+    ),
+    "the tiles of several transforms must fit in one warp's registers": _for(
+        "tiles", lambda config, problem: config["transforms"] == 1 or tile_warps(config) == 1
+    ),
+    "the points method has no float16 arithmetic": _for(
+        "points", lambda config, problem: config["precision"] != "float16"
+    ),
+    f"the points method has no passes, jobs or steps, and takes {UNUSED_BY_POINTS}": _for(
+        "points", lambda config, problem: all(config[name] == value for name, value in UNUSED_BY_POINTS.items())
+    ),
+    "unsorted points have no bins, and take the smallest tile": lambda config, problem: (
+        config["sort"] or config["tile"] == TILES[problem.dim][0]
+    ),
+    "gpu_spreadinterponly works on complex128 in float64 only": lambda config, problem: (
+        not problem.spread_only or problem.dtype == torch.complex64 or config["precision"] == "float64"
+    ),
+    "upsampfac was given: the upsampling must be the least at or above it that reaches eps": _honours_upsampfac,
+    "no window reaches eps with this upsampling and precision": lambda config, problem: bool(_grids(problem, config)),
+    "the window must fit in the tile, and the tile in the grid": _for(
+        "tiles",
+        lambda config, problem: all(
+            grid.window.width <= side <= size
+            for grid in _grids(problem, config)
+            for side, size in zip(grid.tile, grid.shape, strict=True)
+        ),
+    ),
+    "the bins must number less than 2^30": lambda config, problem: (
+        not config["sort"] or all(math.prod(grid.bins) < 1 << 30 for grid in _grids(problem, config))
+    ),
 }
-
-
-def default(problem: Problem, given: Values = {}) -> dict[str, Any]:
-    gpu = problem.gpu or H100
-    for precision, upsampling in itertools.product(SPACE["precision"][1:], (2.0, 2.5, 3.0)):
-        config = dict(method="tiles" if gpu.hopper else "points", tile=(16,) * problem.dim, upsampling=upsampling, precision=precision, transforms=1, job_points=1024, run=0, sort=True, warps=4 if problem.dim == 3 else 1, step=32, regs=0) | dict(given)
-        if grids(problem, config):
-            break
-    return config

@@ -33,11 +33,11 @@ class Stage:
         """What spreading needs per transform, zeroed, beside the grid."""
 
     def _arrangement(self, count: int, eps: float) -> Arrangement:
-        run, job_points = min(self.config["run"] or SEGMENT, SEGMENT), self.config["job_points"]
+        job_points = self.config["job_points"]
         # Each float32 atomic may round by 3e-8 of the sum, and in a cluster they may all round the same way.
-        additions = max(2.0, max(32.0, eps / 3e-8) / -(-count // run)) if self.real == torch.float32 else math.inf
+        additions = max(32.0, eps / 3e-8) if self.real == torch.float32 else math.inf
         crowd = int(min(job_points * additions, count + 1))
-        return Arrangement(self.grid, count, self.real, self.tiled, self.config["sort"], run, job_points, crowd)
+        return Arrangement(self.grid, count, self.real, self.tiled, self.config["sort"], job_points, crowd)
 
     def _segments(self, axes: Sequence[Axis]) -> list[Sequence[Axis]]:
         if self.count <= SEGMENT:
@@ -48,7 +48,9 @@ class Stage:
         """The first half of the sort. Each tensor starts with a flag for a coordinate that is not finite."""
         return [sorter.count(part) for sorter, part in zip(self.sorters.values(), self._segments(axes), strict=True)]
 
-    def place(self, axes: Sequence[Axis], tallies: list[torch.Tensor], into: Sequence[Points] | None) -> Sequence[Points]:
+    def place(
+        self, axes: Sequence[Axis], tallies: list[torch.Tensor], into: Sequence[Points] | None
+    ) -> Sequence[Points]:
         """The second half, into new memory or over the points that this stage placed before."""
         points = into or [sorter.allocate() for sorter in self.sorters.values()]
         for sorter, *work in zip(self.sorters.values(), self._segments(axes), tallies, points, strict=True):
@@ -62,7 +64,10 @@ class Stage:
         else:
             from rooftune.nufft.pointwise import pointwise_launch as make_launch
         launches = [
-            (2 * start * data.itemsize, make_launch(self.gpu, sorter.layout, self.config, data, self.count, transforms, spread))
+            (
+                2 * start * data.itemsize,
+                make_launch(self.gpu, sorter.layout, self.config, data, self.count, transforms, spread),
+            )
             for start, sorter in self.sorters.items()
         ]
 

@@ -21,6 +21,7 @@ from rooftune.core.space import Config
 from rooftune.nufft.device import range_scale, window, wrapped
 from rooftune.nufft.halves import magnitude, matmul, multiply, normalising, pieces
 from rooftune.nufft.sorting import Arrangement
+from rooftune.nufft.space import tile_warps, tile_words
 
 _LIFT = gl.constexpr(128.0)
 """The window's scale in float16: a product of two values still fits, and low pieces do not underflow."""
@@ -30,24 +31,28 @@ _UNSPECIALISED = ["job_count", "transforms", "stride", "cells", "side_count", "n
 
 @gluon.jit
 def _offsets(
-    bin: gl.tensor, sizes: gl.tuple, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, WIDE: gl.constexpr
+    bin: gl.tensor,
+    sizes: gl.tuple,
+    SHAPE: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    WIDE: gl.constexpr,
+    CELLS: gl.constexpr = 1,
 ) -> gl.tensor:
-    """Where the cells [x, zy] of a bin's tile lie in the grid. SHAPE holds DIM, the tile's sides and the width."""
+    """Where the cells [x, zy] of a bin's tile lie in the grid. SHAPE holds DIM, the tile's sides, and the bin's."""
     nz, ny, nx = sizes
     Z: gl.constexpr = SHAPE[1]
     Y: gl.constexpr = SHAPE[2]
     X: gl.constexpr = SHAPE[3]
-    HALO: gl.constexpr = SHAPE[4] - 1
-    bins_x = gl.cdiv(nx, X - HALO)
-    x = wrapped(bin % bins_x * (X - HALO) + gl.arange(0, X, gl.SliceLayout(1, LAYOUT)), nx)
+    bins_x = gl.cdiv(nx, SHAPE[6])
+    x = wrapped(bin % bins_x * SHAPE[6] + CELLS * gl.arange(0, X // CELLS, gl.SliceLayout(1, LAYOUT)), nx)
     zy = gl.arange(0, Z * Y, gl.SliceLayout(0, LAYOUT))
     row = zy * 0
     if SHAPE[0] == 2:
-        row = wrapped(bin // bins_x * (Y - HALO) + zy, ny)
+        row = wrapped(bin // bins_x * SHAPE[5] + zy, ny)
     if SHAPE[0] == 3:
-        bins_y = gl.cdiv(ny, Y - HALO)
-        row = wrapped(bin // bins_x // bins_y * (Z - HALO) + zy // Y, nz) * ny
-        row += wrapped(bin // bins_x % bins_y * (Y - HALO) + zy % Y, ny)
+        bins_y = gl.cdiv(ny, SHAPE[5])
+        row = wrapped(bin // bins_x // bins_y * SHAPE[4] + zy // Y, nz) * ny
+        row += wrapped(bin // bins_x % bins_y * SHAPE[5] + zy % Y, ny)
     return (row.to(gl.int64 if WIDE else gl.int32) * nx)[None, :] + x[:, None]
 
 
@@ -88,13 +93,14 @@ def _poison(coordinates: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
-def _publish(values: gl.tuple, POINTS_FIRST: gl.constexpr) -> gl.tuple:
+def _publish(values: gl.tuple) -> gl.tuple:
     """Put [n, p] tensors in shared memory, for every lane to read in its own layout."""
-    ORDER: gl.constexpr = [0, 1] if POINTS_FIRST else [1, 0]
     buffers = ()
     for i in gl.static_range(len(values)):
         value = values[i]
-        buffers += (gl.allocate_shared_memory(value.dtype, value.shape, gl.SwizzledSharedLayout(1, 1, 1, ORDER), value),)
+        buffers += (
+            gl.allocate_shared_memory(value.dtype, value.shape, gl.SwizzledSharedLayout(1, 1, 1, [1, 0]), value),
+        )
     return buffers
 
 
@@ -107,34 +113,86 @@ def _read(buffers: gl.tuple, LAYOUT: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def _evaluate(coordinate: gl.tensor, SIDE: gl.constexpr, WINDOW: gl.constexpr, PRECISION: gl.constexpr) -> gl.tuple:
-    """The pieces of the window [cell, p] along one side of the tile, for coordinates [1, p]. No precision, no pieces."""
-    cell = (gl.arange(0, SIDE, gl.SliceLayout(1, coordinate.type.layout)) - SIDE // 2).to(coordinate.dtype)
-    if PRECISION is None:
-        return (window(coordinate - cell[:, None], WINDOW, 1.0),)
+def _evaluate(
+    coordinate: gl.tensor,
+    SIDE: gl.constexpr,
+    WINDOW: gl.constexpr,
+    PRECISION: gl.constexpr,
+    PAIRED: gl.constexpr = False,
+) -> gl.tuple:
+    """The pieces of the window [cell, p] along one side of the tile, for coordinates [1, p].
+
+    With no precision it comes whole. PAIRED takes the cells in the order 0, 2, … 14, 1, 3, … 15 (see `_add_pairs`).
+    """
+    SCALE: gl.constexpr = 1.0 if PRECISION is None or PRECISION == "float64" else _LIFT
+    cell = gl.arange(0, SIDE, gl.SliceLayout(1, coordinate.type.layout))
+    if PAIRED:
+        cell = cell // 16 * 16 + cell % 8 * 2 + cell // 8 % 2
+    if SIDE == 16 and WINDOW[0] <= 8 and not PAIRED:
+        # Of two cells eight apart, at most one is inside the window. A lane holds both, and evaluates it once.
+        upper = (cell % 8).to(coordinate.dtype)[:, None]
+        lower = coordinate < upper - 4.0
+        values = window(coordinate - gl.where(lower, upper - 8.0, upper), WINDOW, SCALE)
+        values = gl.where(lower == (cell < 8)[:, None], values, 0.0)
     else:
-        return pieces(window(coordinate - cell[:, None], WINDOW, 1.0 if PRECISION == "float64" else _LIFT), PRECISION)
+        values = window(coordinate - (cell - SIDE // 2).to(coordinate.dtype)[:, None], WINDOW, SCALE)
+    if PRECISION is None:
+        return (values,)
+    else:
+        return pieces(values, PRECISION)
 
 
 @gluon.jit
 def _stage(
-    coordinate: gl.tensor, SIDE: gl.constexpr, WINDOW: gl.constexpr, PRECISION: gl.constexpr, POINTS_FIRST: gl.constexpr
+    coordinate: gl.tensor,
+    SIDE: gl.constexpr,
+    WINDOW: gl.constexpr,
+    PRECISION: gl.constexpr,
+    PAIRED: gl.constexpr = False,
 ) -> gl.tuple:
     """A lone warp publishes coordinates, and evaluates each value where it is used. Several share the work."""
     if gl.num_warps() == 1:
-        return _publish((coordinate[None, :],), False)
+        return _publish((coordinate[None, :],))
     else:
-        return _publish(_evaluate(coordinate[None, :], SIDE, WINDOW, PRECISION), POINTS_FIRST)
+        return _publish(_evaluate(coordinate[None, :], SIDE, WINDOW, PRECISION, PAIRED))
 
 
 @gluon.jit
 def _staged(
-    buffers: gl.tuple, SIDE: gl.constexpr, WINDOW: gl.constexpr, PRECISION: gl.constexpr, LAYOUT: gl.constexpr
+    buffers: gl.tuple,
+    SIDE: gl.constexpr,
+    WINDOW: gl.constexpr,
+    PRECISION: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    PAIRED: gl.constexpr = False,
 ) -> gl.tuple:
     if gl.num_warps() == 1:
-        return _evaluate(buffers[0].load(LAYOUT), SIDE, WINDOW, PRECISION)
+        return _evaluate(buffers[0].load(LAYOUT), SIDE, WINDOW, PRECISION, PAIRED)
     else:
         return _read(buffers, LAYOUT)
+
+
+@gluon.jit
+def _add_pairs(
+    grid: gl.tensor,
+    bin: gl.tensor,
+    sizes: gl.tuple,
+    real: gl.tensor,
+    imaginary: gl.tensor,
+    SHAPE: gl.constexpr,
+    WIDE: gl.constexpr,
+) -> None:
+    """Add a tile whose rows g and g + 8, which one lane holds, are neighbouring cells: 16 bytes to an atomic."""
+    X: gl.constexpr = real.shape[0]
+    ZY: gl.constexpr = real.shape[1]
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 2, 4], [8, 4, 1], [1, gl.num_warps(), 1], [2, 1, 0])
+    tile = gl.join(real, imaginary).reshape(X // 16, 2, 8, ZY, 2).permute(0, 2, 3, 1, 4).reshape(X // 2, ZY, 4)
+    tile = gl.convert_layout(tile, LAYOUT)
+    offsets = gl.multiple_of(2 * _offsets(bin, sizes, SHAPE, gl.SliceLayout(2, LAYOUT), WIDE, 2), [4, 4])
+    where = offsets[:, :, None] + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
+    gl.atomic_add(
+        gl.multiple_of(grid + where, [16, 16, 16]), tile, _first_column(tile) if SHAPE[0] == 1 else None, sem="relaxed"
+    )
 
 
 @gluon.jit
@@ -213,6 +271,7 @@ def spread_tiles(
     ROWS: gl.constexpr,
     WIDE: gl.constexpr,
     SIDES: gl.constexpr,
+    V4: gl.constexpr,
 ) -> None:
     DIM: gl.constexpr = SHAPE[0]
     Z: gl.constexpr = SHAPE[1]
@@ -221,6 +280,7 @@ def spread_tiles(
     DOUBLE: gl.constexpr = PRECISION == "float64"
     SCALED: gl.constexpr = not DOUBLE and values.dtype.element_ty == gl.float64
     real: gl.constexpr = records.dtype.element_ty
+    PAIRED: gl.constexpr = V4 and not DOUBLE
     TILE: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [ROWS, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, TILE, 1 if DOUBLE else 2)
     B: gl.constexpr = gl.DotOperandLayout(1, TILE, 1 if DOUBLE else 2)
@@ -245,28 +305,31 @@ def spread_tiles(
     next_coordinates, next_index = _records(records, start + STEP + lane, end, DIM)
     strengths = _strengths(values, index, start + lane < end, transforms - first, stride, PASS)
     for place in range(start, end, STEP):
-        along_x = _stage(coordinates[0], X, WINDOW, PRECISION, False)
+        along_x = _stage(coordinates[0], X, WINDOW, PRECISION, PAIRED)
         if DIM > 1:
-            along_y = _stage(coordinates[1], Y, WINDOW, PRECISION, False)
+            along_y = _stage(coordinates[1], Y, WINDOW, PRECISION)
         if DIM > 2:
-            along_z = _publish(_evaluate(coordinates[2][None, :], Z, WINDOW, PRECISION), False)
+            along_z = _publish(_evaluate(coordinates[2][None, :], Z, WINDOW, PRECISION))
         factors, scales = (), ()
         for t in gl.static_range(PASS):
             strength = strengths[t]
             if SCALED:
                 strength *= ranges[t]
             re, im = gl.split(strength.to(real))
-            re, im = gl.convert_layout(re, lane.type.layout) + _poison(coordinates), gl.convert_layout(im, lane.type.layout)
+            re, im = (
+                gl.convert_layout(re, lane.type.layout) + _poison(coordinates),
+                gl.convert_layout(im, lane.type.layout),
+            )
             if not DOUBLE:
                 scale, inverse = normalising(gl.max(gl.maximum(magnitude(re), magnitude(im)), 0), 8)
                 re, im = re * scale, im * scale
                 scales += (inverse * (1.0 / _LIFT**DIM),)
-            factors += (_publish(pieces(re[None, :], PRECISION), False), _publish(pieces(im[None, :], PRECISION), False))
+            factors += (_publish(pieces(re[None, :], PRECISION)), _publish(pieces(im[None, :], PRECISION)))
         coordinates = next_coordinates
         strengths = _strengths(values, next_index, place + STEP + lane < end, transforms - first, stride, PASS)
         next_coordinates, next_index = _records(records, place + 2 * STEP + lane, end, DIM)
 
-        kx = _staged(along_x, X, WINDOW, PRECISION, A)
+        kx = _staged(along_x, X, WINDOW, PRECISION, A, PAIRED)
         if DIM == 1:
             across = (gl.full([STEP, 8], 1.0, kx[0].dtype, B), gl.zeros([STEP, 8], kx[0].dtype, B))[: len(kx)]
         else:
@@ -283,7 +346,9 @@ def spread_tiles(
                 sums += (totals[i] + matmul(weighted, across, gl.zeros_like(totals[i])) * scales[i // 2],)
         totals = sums
 
-    ALONG_ROWS: gl.constexpr = gl.SliceLayout(2, gl.BlockedLayout([1, 1, 1], [16, 1, 2], [1, gl.num_warps(), 1], [2, 0, 1]))
+    ALONG_ROWS: gl.constexpr = gl.SliceLayout(
+        2, gl.BlockedLayout([1, 1, 1], [16, 1, 2], [1, gl.num_warps(), 1], [2, 0, 1])
+    )
     offsets = _offsets(bin, (nz, ny, nx), SHAPE, ALONG_ROWS if DOUBLE else TILE, WIDE)
     for t in gl.static_range(PASS):
         if first + t < transforms:
@@ -292,13 +357,19 @@ def spread_tiles(
             elif SIDES and side >= 0:
                 target = sides + ((first + t) * side_count + side).to(gl.int64) * (2 * X * Z * Y)
                 _add_tile(target, _own_offsets(X, Z * Y, TILE), totals[2 * t], totals[2 * t + 1], DIM)
+            elif PAIRED:
+                _add_pairs(
+                    grid + 2 * (first + t) * cells, bin, (nz, ny, nx), totals[2 * t], totals[2 * t + 1], SHAPE, WIDE
+                )
             else:
                 _add_tile(grid + 2 * (first + t) * cells, offsets, totals[2 * t], totals[2 * t + 1], DIM)
 
 
 @gluon.jit
 def _own_offsets(X: gl.constexpr, ZY: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, X, gl.SliceLayout(1, LAYOUT))[:, None] + X * gl.arange(0, ZY, gl.SliceLayout(0, LAYOUT))[None, :]
+    return (
+        gl.arange(0, X, gl.SliceLayout(1, LAYOUT))[:, None] + X * gl.arange(0, ZY, gl.SliceLayout(0, LAYOUT))[None, :]
+    )
 
 
 @gluon.jit(do_not_specialize=_UNSPECIALISED)
@@ -352,6 +423,7 @@ def interpolate_tiles(
     ROWS: gl.constexpr,
     WIDE: gl.constexpr,
     SIDES: gl.constexpr,
+    V4: gl.constexpr,
 ) -> None:
     DIM: gl.constexpr = SHAPE[0]
     Z: gl.constexpr = SHAPE[1]
@@ -364,6 +436,7 @@ def interpolate_tiles(
     A: gl.constexpr = gl.DotOperandLayout(0, LINES, 1 if DOUBLE else 2)
     B: gl.constexpr = gl.DotOperandLayout(1, LINES, 1 if DOUBLE else 2)
     BY_POINT: gl.constexpr = gl.BlockedLayout([1, 1], [32 // STEP, STEP], [gl.num_warps(), 1], [1, 0])
+    SHARED: gl.constexpr = max(1, 8 * gl.num_warps() // Y)  # planes that lie side by side across the warps
     A_BY_CELL: gl.constexpr = gl.zeros([STEP, X], real, A).permute(1, 0).type.layout
     PLANES: gl.constexpr = gl.zeros([STEP, Z * Y], real, LINES).permute(1, 0).reshape(Z, Y, STEP).type.layout
 
@@ -386,17 +459,19 @@ def interpolate_tiles(
             tile *= scale
             inverse *= 1.0 / _LIFT
             if SCALED:
-                inverse = inverse.to(gl.float64) * range_scale(gl.load(peaks + gl.minimum(first + t, transforms - 1)), False)
+                inverse = inverse.to(gl.float64) * range_scale(
+                    gl.load(peaks + gl.minimum(first + t, transforms - 1)), False
+                )
             scales += (inverse,)
         re, im = gl.split(tile)
         tiles += (pieces(gl.convert_layout(re, B), PRECISION), pieces(gl.convert_layout(im, B), PRECISION))
 
     for place in range(start, end, STEP):
-        along_x = _stage(coordinates[0], X, WINDOW, PRECISION, False)
+        along_x = _stage(coordinates[0], X, WINDOW, PRECISION)
         if DIM > 1:
-            along_y = _stage(coordinates[1], Y, WINDOW, None, False)
+            along_y = _stage(coordinates[1], Y, WINDOW, None)
         if DIM > 2:
-            along_z = _publish(_evaluate(coordinates[2][None, :], Z, WINDOW, None), False)
+            along_z = _publish(_evaluate(coordinates[2][None, :], Z, WINDOW, None))
         target, poison = index, _poison(coordinates)
         coordinates, index = _records(records, place + STEP + lane, end, DIM)
 
@@ -412,10 +487,11 @@ def interpolate_tiles(
                 planes = lines.permute(1, 0).reshape(Z, Y, STEP)
                 if DIM > 2:
                     planes *= kz[:, None, :]
-                rows = gl.sum(planes, 0)
+                # First the planes that a lane holds itself, so that lanes and warps meet in one reduction.
+                rows = gl.sum(planes.reshape(Z // SHARED, SHARED, Y, STEP), 0)
                 if DIM > 1:
-                    rows *= ky
-                parts += (rows,)
+                    rows *= gl.convert_layout(ky, gl.SliceLayout(0, rows.type.layout))[None, :, :]
+                parts += (rows.reshape(SHARED * Y, STEP),)
             result = gl.sum(gl.join(parts[0], parts[1]), 0)
             if DIM == 1:
                 result *= 0.125  # the eight columns are all the same row
@@ -434,7 +510,7 @@ def tile_launch(
     grid, precision, per_pass = layout.grid, config["precision"], min(config["transforms"], transforms)
     dim, width = len(grid.shape), grid.window.width
     sizes, wide = (1, 1, *grid.shape)[-3:], 2 * grid.cells >= 1 << 31
-    shape = (dim, *(1, 8)[: 3 - dim], *grid.tile, width)
+    shape = (dim, *(1, 8)[: 3 - dim], *grid.tile, *(1, 1, *grid.bin_shape)[-3:])
     rows = toolchain.FLOAT64_MMA_ROWS if precision == "float64" else 16
     pointers = [Pointer(kind) for kind in (layout.real, data, layout.real, torch.int32, torch.int32, torch.float64)]
     launch = bind(
@@ -445,8 +521,11 @@ def tile_launch(
         *(layout.jobs, transforms, stride, grid.cells, layout.sides, *sizes),
         *(shape, (width, *grid.window.coefficients), precision, per_pass, config["step"], rows, wide),
         spread and layout.sides > 0,
-        num_warps=config["warps"],
-        maxnreg=config["regs"] or None,
+        config.get("v4", False),
+        num_warps=tile_warps(config),
+        maxnreg=168
+        if spread and precision == "float32" and config["step"] == 16 and tile_words(config) <= 2048
+        else None,
     )
     if not (spread and layout.sides):
         return launch

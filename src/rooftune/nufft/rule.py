@@ -1,0 +1,120 @@
+"""The default rule: the valid config with the least modelled time.
+
+The model's constants are picoseconds, fitted to sweeps on an H200. Only their ratios matter, and they are much
+the same on other cards, apart from float64 arithmetic.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from rooftune.core.gpu import H100, Gpu
+from rooftune.core.keys import bucket
+from rooftune.core.space import ConfigError
+from rooftune.nufft.problem import Grid, Problem, grids
+from rooftune.nufft.space import CONSTRAINTS, SPACE, TILES, UNUSED_BY_POINTS, Values, grid_bytes, tile_words
+
+_PER_CELL_OF_PRODUCT = {"float16": 0.017, "float32": 0.04, "float64": 0.098}
+_SHARE_OF_SETPTS = 0.25
+"""A plan is run a few times for each set of points, or once, or very often."""
+
+
+def _float64_slowdown(config: Values, gpu: Gpu) -> float:
+    """Cards for data centres have a minor version of 0, and the others one float64 unit in 32 or 64."""
+    fast = gpu.capability[1] == 0 and gpu.capability[0] < 12
+    return 1 if fast or config["precision"] != "float64" else 20
+
+
+def _occupied_bins(grid: Grid, count: int) -> float:
+    bins = math.prod(grid.bins)
+    return -bins * math.expm1(-count / bins)
+
+
+def _tiles_time(config: Values, grid: Grid, count: int, spread: bool) -> float:
+    """Arithmetic and tile traffic overlap, but not fully."""
+    cells, bins = max(math.prod(grid.tile), 8 * grid.tile[-1]), _occupied_bins(grid, count)
+    double = config["precision"] == "float64"
+    windows = 0.07 * sum(grid.tile) * (grid.window.width + (8 if double else 6)) / config["transforms"]
+    per_point = (windows + _PER_CELL_OF_PRODUCT[config["precision"]] * cells) * (1 if spread or double else 0.75)
+    arithmetic = (count + bins * config["step"] / 2) * per_point + bins * 250 / config["transforms"]
+    traffic = bins * math.prod(grid.tile) * (5.2 if spread else 1.3) * (2.3 if double else 1)
+    return math.hypot(arithmetic, traffic) if spread else arithmetic + traffic
+
+
+def _points_time(config: Values, grid: Grid, count: int, spread: bool, gpu: Gpu) -> float:
+    """Each row of a stencil costs the memory sectors that it touches."""
+    width, cell_bytes = grid.window.width, 16 if spread or config["precision"] == "float64" else 8
+    sectors = width ** (len(grid.shape) - 1) * (width * cell_bytes / 32 + 0.9)
+    size = grid.cells * cell_bytes
+    cached = config["sort"] or size <= 0.7 * gpu.l2_bytes
+    per_sector = (36 if cached else 70) if spread else 4.5 if size < 180_000 else 6.5 if cached else 12
+    return count * sectors * per_sector * _float64_slowdown(config, gpu) ** 0.5
+
+
+def _time(problem: Problem, config: Values, gpu: Gpu) -> float:
+    stages = grids(problem, config) or ()
+    tiled, total = config["method"] == "tiles", 0.0
+    spreads = (problem.type != 2, False)
+    for grid, count, spread in zip(stages, (problem.points, problem.targets), spreads, strict=False):
+        work = _tiles_time(config, grid, count, spread) if tiled else _points_time(config, grid, count, spread, gpu)
+        # Sorted points fetch or deliver their values in random order.
+        beyond_cache = count * problem.dtype.itemsize > gpu.l2_bytes // 2
+        permutation = count * config["sort"] * ((22 if beyond_cache else 9) if spread else (58 if beyond_cache else 15))
+        total += problem.transforms * math.hypot(work, permutation)
+        total += _SHARE_OF_SETPTS * (count * 55 + math.prod(grid.bins) * 100 + 3e7 if config["sort"] else count * 8)
+    size = grid_bytes(problem, config) * (
+        2 if not tiled and problem.type == 1 and config["precision"] != "float64" else 1
+    )
+    if not problem.spread_only:
+        total += problem.transforms * size * (2.7, 2.1, 1.9)[problem.dim - 1]
+    # An upsampling above 2 must not buy speed with memory that users of other libraries would not expect.
+    return total * (1 if config["upsampling"] <= 2 else 4 if size > max(1 << 22, 2 * problem.points) else 1.05)
+
+
+def _candidates(problem: Problem, gpu: Gpu) -> Iterator[dict[str, Any]]:
+    names = "tile", "upsampling", "precision"
+    for values in itertools.product(TILES[problem.dim], SPACE["upsampling"], SPACE["precision"]):
+        config = dict(zip(names, values, strict=True))
+        for sort in (True, False):
+            yield config | {"method": "points", "sort": sort} | UNUSED_BY_POINTS
+        # Small jobs, if large ones would leave SMs idle.
+        job_points = 256 if problem.points < 1024 * 32 * gpu.sms else 1024
+        for transforms, step in itertools.product(SPACE["transforms"], SPACE["step"]):
+            yield config | {
+                "method": "tiles",
+                "sort": True,
+                "job_points": job_points,
+                "transforms": transforms,
+                "step": step,
+            }
+
+
+def _step_factor(config: Values) -> float:
+    """A step of 32 shares its overheads, unless its operands leave the tile no registers."""
+    if config["step"] == 16:
+        return 1.0
+    crowded = config["precision"] != "float16" and tile_words(config) > 2048
+    return 1.2 if crowded or config["precision"] == "float64" else 0.92
+
+
+@functools.lru_cache(maxsize=256)
+def _best(problem: Problem, given: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    gpu = problem.gpu or H100
+    configs = [config | dict(given) for config in _candidates(problem, gpu)]
+    passed = [
+        next((i for i, test in enumerate(CONSTRAINTS.values()) if not test(config, problem)), None)
+        for config in configs
+    ]
+    valid = [config for config, failed in zip(configs, passed, strict=True) if failed is None]
+    if not valid:
+        reason = list(CONSTRAINTS)[max(filter(None, passed), default=0)]
+        raise ConfigError(f"no config with {dict(given)} is valid for this problem: {reason}")
+    return min(valid, key=lambda config: _time(problem, config, gpu) * _step_factor(config))
+
+
+def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:
+    """The best config among those that have the `given` values."""
+    rounded = problem._replace(points=bucket(problem.points, 4), targets=bucket(problem.targets, 4), sign=1)
+    return dict(_best(rounded, tuple((given or {}).items())))
