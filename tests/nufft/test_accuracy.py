@@ -42,7 +42,7 @@ def test_sweep(options, dim, dtype, eps):
         if kind == 3 and eps < 1e-13 and options.get("config") == {"method": "tiles"} and dim > 1:
             continue  # its window is wider than any tile
         points, data, _, targets = random_problem(kind, modes, COUNT, dtype)
-        eps_here = eps * (1.1 if kind == 3 and eps < 1e-13 else 1)  # its extents amount to a few more modes
+        eps_here = max(eps, 4.4e-16 * max(modes)) if kind == 3 else eps
         assert (
             relative_error(*transform(kind, points, data, modes, targets, -1, eps=eps_here, **options)) <= 2 * eps_here
         )

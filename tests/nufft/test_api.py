@@ -202,7 +202,7 @@ def test_install(monkeypatch):
     import cufinufft
 
     assert cufinufft.Plan is nufft.Plan
-    assert tuple(map(int, cufinufft.__version__.split("."))) >= (2, 5)
+    assert cufinufft.__version__.startswith("2.5")
 
 
 def test_the_tile_kernels_compile_to_tensor_core_instructions(tmp_path):

@@ -21,7 +21,8 @@ def guard(example: torch.Tensor | None) -> Callable[[Any], bool]:
     """
     if example is None:
         return functools.partial(operator.is_, None)
-    return torch._C._dynamo.guards.TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Shape, tuple[Shape, ...]]:

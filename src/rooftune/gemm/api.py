@@ -35,10 +35,9 @@ def matmul(a: Any, b: Any, *, out: Any = None, config: Mapping[str, Any] | None 
         return through_torch(lambda **named: matmul(**named, config=config), {"a": a, "b": b, "out": out})
     for a_fits, b_fits, out_fits, plan in _plans.get(key, ()):
         if a_fits(a) and b_fits(b) and out_fits(out):
-            break
-    else:
-        plan = _make_plan(a, b, out, config)
-        _plans.add(key, guard(a), guard(b), guard(out), plan)
+            return plan(a, b, out, at_a, at_b)
+    plan = _make_plan(a, b, out, config)
+    _plans.add(key, guard(a), guard(b), guard(out), plan)
     return plan(a, b, out, at_a, at_b)
 
 

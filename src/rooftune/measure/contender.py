@@ -34,7 +34,8 @@ class Contender:
 
     def start(self, calls: Sequence[Call]) -> dict[str, Part]:
         """Prepare once. Returns the whole call, named "", which takes the copies in turn, and any parts."""
-        extra, parts = {}, {}
+        extra = {}
+        parts: dict[str, Part] = {}
         if self.prepare is not None:
             extra["prepared"] = calls[0].to(self.prepare)
             again = Part(functools.partial(calls[0].to, self.prepare))

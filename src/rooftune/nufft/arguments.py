@@ -51,10 +51,10 @@ def _modes(nufft_type: int, n_modes: Any) -> tuple[int, ...]:
     return sizes
 
 
-def _reachable(eps: float, dtype: torch.dtype, modes: tuple[int, ...]) -> float:
-    floor = eps_floor(dtype, modes)
+def _reachable(eps: float, dtype: torch.dtype, longest_axis: int) -> float:
+    floor = eps_floor(dtype, longest_axis)
     if eps < 0.999 * floor:
-        where = "" if floor in (1e-6, 1e-14) else f" with {max(modes)} modes along an axis"
+        where = "" if floor in (1e-6, 1e-14) else f" with {longest_axis} modes along an axis"
         warnings.warn(
             f"eps={eps:g} is below the floor of {floor:.3g} for {dtype_name(dtype)}{where}, which is used instead",
             stacklevel=4,
@@ -86,7 +86,7 @@ def make_problem(
         int(nufft_type),
         modes,
         int(n_trans),
-        _reachable(float(eps), dtype, modes),
+        _reachable(float(eps), dtype, max(modes)),
         sign=(-1 if nufft_type == 2 else 1) if isign is None else -1 if isign < 0 else 1,
         dtype=dtype,
         fft_order=bool(options.get("modeord")),
@@ -141,10 +141,8 @@ def _with_spans(given: PointSet) -> PointSet:
         for end in (values.aminmax() if len(values) else values.new_zeros(2))
     ]
     bounds = np.reshape(torch.stack(ends).tolist(), (2, dim, 2))
-    for finite, coordinates, names in zip(
-        np.isfinite(bounds).all((1, 2)), (given.points, given.targets), ("xyz", "stu"), strict=True
-    ):
-        if not finite:
+    for limits, coordinates, names in zip(bounds, (given.points, given.targets), ("xyz", "stu"), strict=True):
+        if not np.isfinite(limits).all():
             raise not_finite(coordinates, names)
     spans, modes = [], []
     for (low, high), (first, last) in zip(*bounds.tolist(), strict=True):
@@ -160,7 +158,9 @@ def _with_spans(given: PointSet) -> PointSet:
     if needed > room or max(modes) > LONGEST_AXIS // 3:
         raise too_large(tuple(modes), needed)
     sizes = tuple(bucket(math.ceil(size), per_octave=16) for size in modes)
-    problem = problem._replace(modes=sizes, eps=_reachable(problem.eps, problem.dtype, sizes))
+    problem = problem._replace(
+        modes=sizes, eps=_reachable(problem.eps, problem.dtype, 4 * max(sizes))
+    )  # upsampled twice
     return PointSet(problem, given.points, given.targets, tuple(spans))
 
 

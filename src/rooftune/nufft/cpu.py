@@ -24,7 +24,9 @@ class CpuTransform:
         if 0 in (*problem.input_shape, *problem.output_shape, problem.transforms):
             return
         # FINUFFT refuses an eps below about 8e-17 times the modes that it transforms, or beyond its widest window.
-        eps = max(problem.eps / 4, 5e-15, 9e-17 * (3 * max(problem.modes) + 40 if problem.type == 3 else max(problem.modes)))
+        eps = max(
+            problem.eps / 4, 5e-15, 9e-17 * (3 * max(problem.modes) + 40 if problem.type == 3 else max(problem.modes))
+        )
         options = {"modeord": int(problem.fft_order), "upsampfac": 2.0 if eps > 1e-13 else 2.5}
         if problem.spread_only:
             options, eps = {"spreadinterponly": 1, "upsampfac": problem.upsampling or 2.0}, problem.eps

@@ -8,6 +8,7 @@ import functools
 import math
 import sys
 import threading
+from typing import Any
 
 import torch
 
@@ -25,15 +26,8 @@ def _library() -> ctypes.CDLL:
     cuda = int(str(torch.version.cuda).partition(".")[0])
     library = ctypes.CDLL(f"libcufft.so.{cuda - 1}")
     handle, address, count = ctypes.c_int, ctypes.c_void_p, ctypes.c_longlong
-    library.cufftMakePlanMany64.argtypes = [
-        handle,
-        ctypes.c_int,
-        address,
-        *[address, count, count] * 2,
-        ctypes.c_int,
-        count,
-        address,
-    ]
+    array: list[Any] = [address, count, count]
+    library.cufftMakePlanMany64.argtypes = [handle, ctypes.c_int, address, *array, *array, ctypes.c_int, count, address]
     library.cufftSetStream.argtypes = library.cufftSetWorkArea.argtypes = [handle, address]
     library.cufftExecC2C.argtypes = library.cufftExecZ2Z.argtypes = [handle, address, address, ctypes.c_int]
     return library

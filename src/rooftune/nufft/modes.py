@@ -11,6 +11,8 @@ from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.nufft.device import polynomial, range_scale
 from rooftune.nufft.problem import Grid, Shape
 
+_BLOCK = 512
+
 
 @triton.jit
 def _axis(
@@ -96,14 +98,16 @@ def modes_launch(
     """A launch that takes the addresses of the target, the source and the peaks. `types` are the first two's."""
     *outer, length = grid.shape if pad else modes
     rows = transforms * math.prod(outer)
-    columns = next((n for n in (1024, 256, 64) if -length % n <= length // 8), 32 if length > 16 else 16)
+    # A warp takes whole rows, since a row's factor and address cost more than an element's.
+    columns = min(_BLOCK, max(16, triton.next_power_of_2(length)))
     return bind(
         move_modes,
         gpu,
-        -(-rows // (1024 // columns)) * -(-length // columns),
+        -(-rows // (_BLOCK // columns)) * -(-length // columns),
         [Pointer(kind) for kind in (*types, torch.int32)],
         *(rows, *(1, 1, *modes)[-3:], *(1, 1, *grid.shape)[-3:], len(modes)),
-        *((grid.window.upsampling, *grid.window.spectrum), fft_order, scaled, 1024 // columns, columns, pad),
+        *((grid.window.upsampling, *grid.window.spectrum), fft_order, scaled, _BLOCK // columns, columns, pad),
+        num_warps=1,
     )
 
 

@@ -25,13 +25,13 @@ def _plan(given: PointSet, options: Mapping[str, Any], modes: Any = None) -> Any
     # At an exact power of ten, rounding may give it a wider kernel than it needs.
     arguments = problem.type, modes, problem.transforms, 1.01 * problem.eps, problem.sign, dtype_name(problem.dtype)
     plan = module.Plan(*arguments, modeord=int(problem.fft_order), gpu_device_id=given.device.index, **options)
-    _set_points(plan, given)
-    return plan
+    return _set_points(plan, given)
 
 
-def _set_points(plan: Any, given: PointSet) -> None:
+def _set_points(plan: Any, given: PointSet) -> Any:
     names = "xyz"[: given.problem.dim] + "stu"
     plan.setpts(**{name: x.contiguous() for name, x in zip(names, given.points + given.targets, strict=False)})
+    return plan
 
 
 def _prepare(given: PointSet, data: torch.Tensor, *, config: Mapping[str, Any]) -> _Prepared:
@@ -56,7 +56,7 @@ def _parts(given: PointSet, data: torch.Tensor, *, prepared: _Prepared) -> dict[
 
     parts = {
         "setpts": Part(lambda: _set_points(plan, given)),
-        "setpts + execute": Part(lambda: (_set_points(plan, given), plan.execute(data))),
+        "setpts + execute": Part(lambda: _set_points(plan, given).execute(data)),
         "one call": Part(lambda: _plan(given, options).execute(data)),
     }
     if problem.type != 3:

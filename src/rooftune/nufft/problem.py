@@ -104,9 +104,9 @@ def not_finite(coordinates: tuple[torch.Tensor, ...], names: str = "xyz") -> Val
     return ValueError("every coordinate must be finite")
 
 
-def eps_floor(dtype: torch.dtype, modes: Shape) -> float:
+def eps_floor(dtype: torch.dtype, longest_axis: int) -> float:
     """The least error that a type can promise. In double precision the phase k·x itself rounds."""
-    return 1e-6 if dtype == torch.complex64 else max(1e-14, 1e-16 * max(modes))
+    return 1e-6 if dtype == torch.complex64 else max(1e-14, 1e-16 * longest_axis)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,9 +114,6 @@ def fft_size(least: int) -> int:
     """The next size that cuFFT does fastest: few factors of 3 and 5, and rows that fill whole memory sectors."""
     odd_parts, twos = (3**i * 5**j for i in range(4) for j in range(2)), 3 if least > 32 else 1
     return min(odd << max(twos, (-(-least // odd) - 1).bit_length()) for odd in odd_parts)
-
-
-EVEN = [False]
 
 
 class Grid(NamedTuple):
@@ -139,7 +136,7 @@ class Grid(NamedTuple):
         if not self.tiled:
             return self.tile
         *outer, last = (max(1, side - self.window.width + 1) for side in self.tile)
-        return (*outer, max(1, last - last % 2) if EVEN[0] or last % 4 == 1 else last)
+        return (*outer, last - 1 if last in (5, 9, 13) else last)  # four cells fill a sector, which saves atomics
 
     @property
     def bins(self) -> Shape:

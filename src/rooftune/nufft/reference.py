@@ -1,5 +1,6 @@
 """Direct sums in float64, for all outputs of a small problem and a random sample of a large one's."""
 
+import functools
 import math
 
 import torch
@@ -77,8 +78,8 @@ def _type3(given: PointSet, data: Tensor, sampled: bool) -> tuple[Tensor, Tensor
     total, step = data.new_zeros(len(data), len(index)), max(1, _CHUNK // max(1, len(index)))
     for start in range(0, problem.points, step):
         axes = zip(given.targets, given.points, strict=True)
-        waves = math.prod(_waves(s[index], x[start : start + step], problem.sign) for s, x in axes)
-        total += data[:, start : start + step] @ waves.T  # type: ignore[attr-defined]
+        waves = functools.reduce(torch.mul, (_waves(s[index], x[start : start + step], problem.sign) for s, x in axes))
+        total += data[:, start : start + step] @ waves.T
     return total, index
 
 

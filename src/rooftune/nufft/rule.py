@@ -14,9 +14,9 @@ from rooftune.core.gpu import H100, Gpu
 from rooftune.core.keys import bucket
 from rooftune.core.space import ConfigError
 from rooftune.nufft.problem import Grid, Problem, grids
-from rooftune.nufft.space import CONSTRAINTS, SPACE, TILES, UNUSED_BY_POINTS, Values, grid_bytes, tile_words
+from rooftune.nufft.space import CONSTRAINTS, SPACE, TILES, UNUSED_BY_POINTS, Values, grid_bytes, tile_warps, tile_words
 
-_PER_CELL_OF_PRODUCT = {"float16": 0.017, "float32": 0.04, "float64": 0.098}
+_PER_CELL_OF_PRODUCT = {"float16": 0.017, "float32": 0.045, "float64": 0.098}
 _SHARE_OF_SETPTS = 0.25
 """A plan is run a few times for each set of points, or once, or very often."""
 
@@ -36,11 +36,11 @@ def _tiles_time(config: Values, grid: Grid, count: int, spread: bool) -> float:
     """Arithmetic and tile traffic overlap, but not fully."""
     cells, bins = max(math.prod(grid.tile), 8 * grid.tile[-1]), _occupied_bins(grid, count)
     double = config["precision"] == "float64"
-    windows = 0.07 * sum(grid.tile) * (grid.window.width + (8 if double else 6)) / config["transforms"]
+    windows = (0.075 if double else 0.05) * sum(grid.tile) * (grid.window.width + 7) / config["transforms"]
     per_point = (windows + _PER_CELL_OF_PRODUCT[config["precision"]] * cells) * (1 if spread or double else 0.75)
     arithmetic = (count + bins * config["step"] / 2) * per_point + bins * 250 / config["transforms"]
     traffic = bins * math.prod(grid.tile) * (5.2 if spread else 1.3) * (2.3 if double else 1)
-    return math.hypot(arithmetic, traffic) if spread else arithmetic + traffic
+    return math.cbrt(arithmetic**3 + traffic**3) if spread else arithmetic + traffic
 
 
 def _points_time(config: Values, grid: Grid, count: int, spread: bool, gpu: Gpu) -> float:
@@ -68,7 +68,8 @@ def _time(problem: Problem, config: Values, gpu: Gpu) -> float:
         2 if not tiled and problem.type == 1 and config["precision"] != "float64" else 1
     )
     if not problem.spread_only:
-        total += problem.transforms * size * (2.7, 2.1, 1.9)[problem.dim - 1]
+        awkward = 1.2 if any(side % 5 == 0 for side in stages[-1].shape) else 1
+        total += problem.transforms * size * awkward * (2.7, 2.1, 1.8)[problem.dim - 1]
     # An upsampling above 2 must not buy speed with memory that users of other libraries would not expect.
     return total * (1 if config["upsampling"] <= 2 else 4 if size > max(1 << 22, 2 * problem.points) else 1.05)
 
@@ -95,8 +96,11 @@ def _step_factor(config: Values) -> float:
     """A step of 32 shares its overheads, unless its operands leave the tile no registers."""
     if config["step"] == 16:
         return 1.0
-    crowded = config["precision"] != "float16" and tile_words(config) > 2048
-    return 1.2 if crowded or config["precision"] == "float64" else 0.92
+    if config["precision"] == "float64":
+        return 0.93 if tile_warps(config) == 4 else 1.2
+    if config["precision"] == "float32" and tile_words(config) >= 2048:
+        return 0.97 if tile_words(config) == 2048 else 1.2
+    return 0.9
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ are as accurate on the largest grid as on the smallest.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -119,7 +120,8 @@ def sort_points(
     inside = index < count
     key = tl.zeros((BLOCK,), tl.int32)
     broken = index < 0
-    firsts, distances = (), ()
+    firsts: tl.tuple = ()
+    distances: tl.tuple = ()
     for i in tl.static_range(DIM):
         axis = axes[3 - DIM + i]
         coordinate = tl.load(axis[0] + index * axis[1], inside, 0.0)
@@ -209,7 +211,8 @@ def split(exact: Fraction) -> tuple[float, float]:
     return float(exact), float(exact - Fraction(float(exact)))
 
 
-class Arrangement(NamedTuple):
+@dataclass(frozen=True)
+class Arrangement:
     """How one set of points is laid out for one grid."""
 
     grid: Grid

@@ -13,7 +13,7 @@ from rooftune.nufft.problem import Grid, Problem, grids
 Values = Mapping[str, Any]
 Test = Callable[[Values, Problem], bool]
 
-TILES = {
+TILES: dict[int, list[tuple[int, ...]]] = {
     1: [(16,), (32,)],
     2: [(8, 16), (16, 16), (32, 32)],
     3: [(8, 8, 16), (8, 16, 16), (16, 16, 16), (16, 16, 32)],

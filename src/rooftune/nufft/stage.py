@@ -53,8 +53,10 @@ class Stage:
     ) -> Sequence[Points]:
         """The second half, into new memory or over the points that this stage placed before."""
         points = into or [sorter.allocate() for sorter in self.sorters.values()]
-        for sorter, *work in zip(self.sorters.values(), self._segments(axes), tallies, points, strict=True):
-            sorter.place(*work)
+        for sorter, part, tally, target in zip(
+            self.sorters.values(), self._segments(axes), tallies, points, strict=True
+        ):
+            sorter.place(part, tally, target)
         return points
 
     def transfer(self, data: torch.dtype, transforms: int, spread: bool) -> Transfer:

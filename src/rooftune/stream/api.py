@@ -75,10 +75,9 @@ def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -
         )
     for x_fits, y_fits, out_fits, plan in _plans.get(key, ()):
         if x_fits(x) and y_fits(y) and out_fits(out):
-            break
-    else:
-        plan = _make_plan(kind, x, y, out, config)
-        _plans.add(key, guard(x), guard(y), guard(out), plan)
+            return plan(x, y, s, out, at_x, at_y, at_out)
+    plan = _make_plan(kind, x, y, out, config)
+    _plans.add(key, guard(x), guard(y), guard(out), plan)
     return plan(x, y, s, out, at_x, at_y, at_out)
 
 
