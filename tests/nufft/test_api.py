@@ -136,7 +136,7 @@ def test_spreadinterponly_shows_the_window_and_is_its_own_adjoint(options, size)
 def test_upsampfac_is_honoured_where_it_can_reach_eps(kernels):
     for eps, expected in ((1e-3, 1.25), (1e-13, 1.5)):
         plan = nufft.Plan(1, 64, eps=eps, dtype="complex128", upsampfac=1.25)
-        plan.setpts(torch.rand(9, dtype=torch.float64))
+        plan.setpts(torch.rand(99, dtype=torch.float64))
         assert plan.config["upsampling"] == expected
 
 

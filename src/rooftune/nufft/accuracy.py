@@ -24,7 +24,7 @@ class Budget(NamedTuple):
 
 
 def _meets(window: Window, dim: int, precision: str, budget: Budget) -> bool:
-    noise, edge_noise = (ROUNDING[precision] * gain**dim for gain in (window.typical_gain, window.edge_gain))
+    noise, edge_noise = (ROUNDING[precision] * max(1, gain**dim) for gain in (window.typical_gain, window.edge_gain))
     return (
         math.hypot(math.sqrt(dim) * window.typical, noise) <= budget.typical
         and math.hypot(window.error_at_one_position(dim), noise) <= budget.at_one_position

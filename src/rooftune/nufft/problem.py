@@ -50,6 +50,13 @@ class Problem(NamedTuple):
     def output_shape(self) -> Shape:
         return self.modes if self.type == 1 else (self.points if self.type == 2 else self.targets,)
 
+    @property
+    def design_eps(self) -> float:
+        """What the windows are made for. The norm of a few outputs may be small by chance, so they get a margin."""
+        outputs = math.prod(self.output_shape)
+        margin = 1 if outputs > 32 or self.spread_only else 2 if outputs > 8 else 5 if outputs > 2 else 30
+        return max(self.eps / margin, min(self.eps, 1e-13))
+
     def key(self) -> str:
         words = [
             f"type{self.type}",
@@ -146,7 +153,7 @@ class Grid(NamedTuple):
 def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> tuple[Grid, ...] | None:
     """The grid of each stage, or None if the config cannot reach eps. The last one is transformed."""
     upsampling, tile, tiled = config["upsampling"], config["tile"], config["method"] == "tiles"
-    fitted = windows(problem.eps, problem.dim, upsampling, config["precision"], problem.stages, short)
+    fitted = windows(problem.design_eps, problem.dim, upsampling, config["precision"], problem.stages, short)
     if fitted is None:
         return None
     if problem.spread_only:

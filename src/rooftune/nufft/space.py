@@ -59,7 +59,7 @@ def _honours_upsampfac(config: Values, problem: Problem) -> bool:
     enough = (
         factor
         for factor in smaller
-        if factor >= problem.upsampling and windows(problem.eps, problem.dim, factor, "float64", problem.stages)
+        if factor >= problem.upsampling and windows(problem.design_eps, problem.dim, factor, "float64", problem.stages)
     )
     return config["upsampling"] == next(enough, largest)
 
