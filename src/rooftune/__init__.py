@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING, Any
 from rooftune import nufft, stream
 from rooftune.core.cache import clear_cache
 from rooftune.core.declaration import Call, Cost, Expected, Part, Peer
+from rooftune.core.lookup import freeze
 from rooftune.core.op import Op, op
 from rooftune.core.space import ConfigError
 from rooftune.gemm import matmul
 
 if TYPE_CHECKING:
     from rooftune.measure.benchmark import bench
+    from rooftune.search.explanation import explain
     from rooftune.search.tuner import tune, tuning
 
 __version__ = "0.1.0"
@@ -25,6 +27,8 @@ __all__ = [
     "Peer",
     "bench",
     "clear_cache",
+    "explain",
+    "freeze",
     "matmul",
     "nufft",
     "op",
@@ -33,7 +37,12 @@ __all__ = [
     "tuning",
 ]
 
-_ON_USE = {"bench": "measure.benchmark", "tune": "search.tuner", "tuning": "search.tuner"}
+_ON_USE = {
+    "bench": "measure.benchmark",
+    "explain": "search.explanation",
+    "tune": "search.tuner",
+    "tuning": "search.tuner",
+}
 
 
 def __getattr__(name: str) -> Any:

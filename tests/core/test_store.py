@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import rooftune
+from rooftune.cli import main
 from rooftune.core import store
+from rooftune.core.gpu import H100, pretend
+from rooftune.core.op import registry
 
 X = torch.ones(100)
 
@@ -111,3 +114,68 @@ def test_two_processes_lose_no_entry():
     writers = [subprocess.Popen([sys.executable, "-c", code, name]) for name in "ab"]
     assert [writer.wait() for writer in writers] == [0, 0]
     assert len(store.read(store.user_file())) == 80
+
+
+def test_export_freeze_list_and_clear(tmp_path, capsys, monkeypatch):
+    op, shared = declare(), tmp_path / "team.json"
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(["configs", *map(str, arguments)])
+        assert stopped.value.code == 0
+        return capsys.readouterr().out
+
+    store.save(entry_for(op))
+    store.write(shared, [store.Entry("other", "p", "a card", {})])
+    command("export", shared)
+    assert [entry.op for entry in store.read(shared)] == ["other", "stored"]
+    assert "{'block': 2}" in command("list")
+    assert "0 removed" in command("clear", "other")
+    assert "1 removed" in command("clear")
+    assert op(X) == 1
+
+    store.save(entry_for(op, config={"block": 3}))
+    monkeypatch.setenv("ROOFTUNE_CONFIGS", str(shared))
+    rooftune.clear_cache()
+    with rooftune.tuning():
+        assert [op(X), op(torch.ones(5000))] == [2, 1]
+    assert len(store.read(store.user_file())) == 1
+
+
+def test_a_frozen_file_serves_another_machine_with_a_warning_and_a_bad_one_is_an_error(tmp_path):
+    op, shared = declare(), tmp_path / "team.json"
+    try:
+        store.write(shared, [entry_for(op, gpu="another card")])
+        rooftune.freeze(shared)
+        with pytest.warns(UserWarning, match=r"frozen, though the GPU \(then another card\)"):
+            assert op(X) == 2
+        store.write(shared, [entry_for(op, config={"block": 7})])
+        rooftune.freeze(shared)
+        with pytest.raises(rooftune.ConfigError, match=r"team\.json.*block is 7"):
+            op(X)
+        with pytest.raises(store.StoreError, match=r"missing\.json: No such file"):
+            rooftune.freeze(tmp_path / "missing.json")
+    finally:
+        rooftune.freeze(None)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "warps"),
+    [("NVIDIA H100 PCIe", (9, 0), 2), ("NVIDIA GH200 480GB", (9, 0), 8), ("NVIDIA A100", (8, 0), 4)],
+)
+def test_the_nearest_shipped_table_serves_a_hopper_card(tmp_path, monkeypatch, name, capability, warps):
+    op = registry["stream.copy"]
+    monkeypatch.setattr(op, "folder", tmp_path)
+    entries = [
+        store.Entry(op.name, "float32 128", card, {"warps": n, "vectors": 1}) for card, n in (("H100", 2), ("H200", 8))
+    ]
+    store.write(tmp_path / "tables.json", entries)
+    with pretend(replace(H100, name=name, capability=capability)):
+        assert op.choose(rooftune.Call(X)).config["warps"] == warps
+
+
+def test_every_shipped_entry_is_a_config_of_its_op():
+    paths = {path for op in registry.values() for path in op.shipped_files if path.exists()}
+    for entry in (entry for path in paths for entry in store.read(path)):
+        assert entry.gpu in ("H100", "H200")
+        assert registry[entry.op].space.plain(registry[entry.op].space.config(entry.config)) == entry.config

@@ -14,8 +14,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (measuring.bench, measuring.check, tuning.tune, babelstream.babelstream, info.info):
+for command in (measuring.bench, measuring.check, tuning.tune, tuning.explain, babelstream.babelstream, info.info):
     app.command()(command)
+app.add_typer(tuning.configs, name="configs")
 
 
 def main(arguments: list[str] | None = None) -> None:

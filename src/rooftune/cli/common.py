@@ -1,5 +1,6 @@
 """Options and output that the commands share."""
 
+import ast
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -7,13 +8,12 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rooftune.core.loading import UsageError, builtin_ops, load, select_cases
 from rooftune.core.op import Op
 
 
-def _writable(path: Path | None) -> Path | None:
+def writable(path: Path | None) -> Path | None:
     """Refuse a bad path before the work, not after it."""
     if path is not None and not os.access(path.parent, os.W_OK):
         raise typer.BadParameter(f"cannot write in the folder {path.parent}")
@@ -23,15 +23,16 @@ def _writable(path: Path | None) -> Path | None:
 Targets = Annotated[
     list[str] | None,
     typer.Argument(
-        help="Built-in ops (gemm, stream, stream.dot) or Python files that declare ops. Default: all built-in."
+        help="Built-in ops (gemm, nufft, stream, stream.dot) or Python files that declare ops. Default: all built-in."
     ),
 ]
 Patterns = Annotated[list[str] | None, typer.Option("--case", "-k", help="Only cases whose name contains this.")]
 Sizes = Annotated[
     list[str] | None, typer.Option("--size", help="Your own case, named like the others: 1000x2000x512:bf16:nt.")
 ]
+ConfigText = Annotated[str | None, typer.Option("--config", help="Use this config: a Python dict, whole or in part.")]
 JsonFile = Annotated[
-    Path | None, typer.Option("--json", help="Write the results here too.", dir_okay=False, callback=_writable)
+    Path | None, typer.Option("--json", help="Write the results here too.", dir_okay=False, callback=writable)
 ]
 
 
@@ -68,28 +69,11 @@ def show(*renderables: RenderableType) -> None:
         console.print(renderable)
 
 
-class Steps:
-    """Progress on standard error: a bar on a terminal, a line a step elsewhere."""
-
-    def __init__(self, total: int) -> None:
-        self.total, self.done = total, 0
-        console = Console(stderr=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-        self.bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self.task = self.bar.add_task("", total=total)
-
-    def __enter__(self) -> "Steps":
-        self.bar.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.bar.stop()
-
-    def begin(self, label: str) -> None:
-        self.done += 1
-        self.bar.update(self.task, description=label, completed=self.done - 1)
-        if self.bar.disable:
-            typer.echo(f"[{self.done}/{self.total}] {label}", err=True)
-
-    def advance(self, share: float) -> None:
-        self.bar.update(self.task, completed=self.done - 1 + min(share, 1))
+def parse_config(text: str | None) -> dict[str, Any] | None:
+    try:
+        config = None if text is None else ast.literal_eval(text.removeprefix("config="))
+    except (SyntaxError, ValueError):
+        config = text
+    if config is not None and not isinstance(config, dict):
+        raise UsageError(f"--config takes a Python dict, such as \"{{'stages': 3}}\"; got {text}")
+    return config

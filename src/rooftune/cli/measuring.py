@@ -1,6 +1,5 @@
 """`rooftune bench` and `rooftune check`."""
 
-import ast
 import itertools
 from typing import Annotated, Any
 
@@ -8,38 +7,49 @@ import torch
 import typer
 from rich.text import Text
 
-from rooftune.cli.common import Job, JsonFile, Patterns, Sizes, Steps, Targets, jobs, show
+from rooftune.cli.common import ConfigText, Job, JsonFile, Patterns, Sizes, Targets, jobs, parse_config, show
 from rooftune.core import toolchain
 from rooftune.core.cache import clear_cache
-from rooftune.core.loading import UsageError
 from rooftune.measure import record
-from rooftune.measure.benchmark import measure
+from rooftune.measure.benchmark import Result, measure
 from rooftune.measure.checker import Checked, check_without_gpu, run_checks, runs_on_cpu
 from rooftune.measure.inputs import build
+from rooftune.measure.progress import Steps
 from rooftune.measure.table import plain_table, results_table
 
 
-def _parse_config(text: str | None) -> dict[str, Any] | None:
+def _measure_all(wanted: list[Job], config: dict[str, Any] | None, seconds: float) -> list[Result]:
+    results, skipped = [], []
     try:
-        config = None if text is None else ast.literal_eval(text)
-    except (SyntaxError, ValueError):
-        config = text
-    if config is not None and not isinstance(config, dict):
-        raise UsageError(f"--config takes a Python dict, such as \"{{'stages': 3}}\"; got {text}")
-    return config
+        with Steps(sum(len(job.cases) for job in wanted)) as steps:
+            for _, op, cases in wanted:
+                for name, make in cases.items():
+                    steps.begin(f"{op.name} {name}")
+                    try:
+                        results.append(measure(op, build(make), name, config, seconds))
+                    except torch.OutOfMemoryError:
+                        skipped.append(f"{op.name} {name} skipped: the case and its reference do not fit in GPU memory")
+                    clear_cache()
+                    torch.cuda.empty_cache()
+    finally:  # after Ctrl-C too, show what was measured
+        if results or skipped:
+            machine = record.machine()
+            show(f"{machine['gpu'] or 'CPU'}, PyTorch {machine['torch']}, Triton {machine['triton']}")
+            show(results_table(results), *skipped)
+    return results
 
 
 def bench(
     targets: Targets = None,
     case: Patterns = None,
     size: Sizes = None,
-    config: Annotated[str | None, typer.Option(help="Use this config: a Python dict, whole or in part.")] = None,
+    config: ConfigText = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend timing each case.")] = 1.0,
     list_cases: Annotated[bool, typer.Option("--list", help="List the cases and stop.")] = False,
     json: JsonFile = None,
 ) -> None:
     """Check each case, then time it beside its peers."""
-    wanted, given = jobs(targets, case, size), _parse_config(config)
+    wanted, given = jobs(targets, case, size), parse_config(config)
     if list_cases:
         show(*(f"{job.op.name} {name}" for job in wanted for name in job.cases))
         return
@@ -48,22 +58,7 @@ def bench(
         untimed = [job for job in wanted if not runs_on_cpu(job.op, next(iter(job.cases.values())))]
         wanted = [job for job in wanted if job not in untimed]
 
-    results, skipped = [], []
-    with Steps(sum(len(job.cases) for job in wanted)) as steps:
-        for job in wanted:
-            for name, make in job.cases.items():
-                steps.begin(f"{job.op.name} {name}")
-                try:
-                    results.append(measure(job.op, build(make), name, given, seconds))
-                except torch.OutOfMemoryError:
-                    skipped.append(f"{job.op.name} {name} skipped: the case and its reference do not fit in GPU memory")
-                clear_cache()
-                torch.cuda.empty_cache()
-    if wanted:
-        machine = record.machine()
-        show(f"{machine['gpu'] or 'CPU'}, PyTorch {machine['torch']}, Triton {machine['triton']}")
-        show(results_table(results), *skipped)
-
+    results = _measure_all(wanted, given, seconds) if wanted else []
     checks = []
     if untimed:
         show("There is no GPU here, so no kernel is timed. They are checked instead, as by `rooftune check`.")

@@ -1,17 +1,47 @@
-"""`rooftune tune`."""
+"""`rooftune tune`, `rooftune explain` and `rooftune configs`."""
 
+import shutil
+from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
 
-from rooftune.cli.common import JsonFile, Patterns, Sizes, Steps, Targets, jobs, show
-from rooftune.core import store
+from rooftune.cli.common import ConfigText, JsonFile, Patterns, Sizes, Targets, jobs, parse_config, show, writable
+from rooftune.core import lookup, store, toolchain
+from rooftune.core.gpu import default_device, gpu_of
 from rooftune.core.loading import UsageError
+from rooftune.core.op import Op
 from rooftune.measure import record
 from rooftune.measure.checker import runs_on_cpu
 from rooftune.measure.inputs import build
-from rooftune.search.tuner import DEFAULT_BUDGET, tune_call
+from rooftune.measure.progress import Steps
+from rooftune.measure.table import duration, plain_table
+from rooftune.search import journal
+from rooftune.search.explanation import explain_call
+from rooftune.search.supervisor import Worker
+from rooftune.search.trials import TuningError
+from rooftune.search.tuner import DEFAULT_BUDGET, Tuned, tune_call
+
+WORTH_SHIPPING = 1.02
+"""A shipped entry serves a whole bucket, where a smaller gain on one problem is no gain."""
+
+
+def _ship(op: Op, card: str, tuned: Tuned) -> None:
+    """Put a winner in the op's shipped table, or take the old one out if the default rule now does as well."""
+    (path,) = op.shipped_files
+    entry = store.Entry(op.name, tuned.problem, card, op.space.plain(tuned.config), toolchain.VERSION)
+    kept = [other for other in (store.read(path) if path.exists() else []) if other.key[:3] != entry.key[:3]]
+    if tuned.gain and tuned.gain.low >= WORTH_SHIPPING:
+        kept.append(
+            replace(
+                entry,
+                seconds=float(f"{tuned.seconds:.3g}"),
+                default_seconds=float(f"{tuned.seconds * tuned.gain.value:.3g}"),
+            )
+        )
+    store.write(path, kept)
 
 
 def tune(
@@ -19,18 +49,108 @@ def tune(
     case: Patterns = None,
     size: Sizes = None,
     budget: Annotated[float, typer.Option(min=0.1, help="Seconds to spend on each case.")] = DEFAULT_BUDGET,
+    ship: Annotated[bool, typer.Option("--ship", help="Also write the winners into the package's tables.")] = False,
     json: JsonFile = None,
 ) -> None:
-    """Check and time the configs of each case, and store the winner."""
-    wanted, results = jobs(targets, case, size), []
+    """Search for each case's fastest right config, and store it. A search that was stopped goes on where it was."""
+    wanted, gpu = jobs(targets, case, size), gpu_of(default_device())
+    card = gpu and lookup.table_card(gpu)
     for job in wanted:
-        if not torch.cuda.is_available() and not runs_on_cpu(job.op, next(iter(job.cases.values()))):
+        if not gpu and not runs_on_cpu(job.op, next(iter(job.cases.values()))):
             raise UsageError(f"there is no GPU here to tune {job.op.name} on; `rooftune check` works without one")
-    with Steps(sum(len(job.cases) for job in wanted)) as steps, torch.no_grad():
-        for job in wanted:
-            for name, make in job.cases.items():
-                steps.begin(f"{job.op.name} {name}")
-                results.append(tune_call(job.op, build(make), budget, steps.advance))
-    show(*map(repr, results), f"Tuned configs are in {store.user_file()}")
+        if ship and not (card and job.op.folder):
+            raise UsageError("--ship is for the built-in ops, on a Hopper GPU")
+    results: list[Tuned] = []
+    failures = []
+    try:
+        with Steps(sum(len(job.cases) for job in wanted)) as steps, Worker() as worker, torch.no_grad():
+            for _, op, cases in wanted:
+                for name, make in cases.items():
+                    steps.begin(f"{op.name} {name}")
+                    call = build(make)
+                    if (op.name, op.entry(call, {}).problem) in {(x.op, x.problem) for x in results}:
+                        continue  # an earlier case speaks for this bucket
+                    try:
+                        results.append(tune_call(op, call, budget, worker, steps.advance))
+                    except TuningError as error:
+                        failures.append(f"{op.name} {name} was not tuned: {error}")
+                        continue
+                    if ship and card:
+                        _ship(op, card, results[-1])
+    finally:
+        show(*map(repr, results), *failures, *[f"Tuned configs are in {store.user_file()}"] * bool(results))
     if json:
         record.write(json, "tune", results)
+    if failures:
+        raise typer.Exit(1)
+
+
+def explain(
+    targets: Targets = None, case: Patterns = None, size: Sizes = None, config: ConfigText = None, json: JsonFile = None
+) -> None:
+    """Show each case's config, where it came from, and what limits it."""
+    results = []
+    with torch.no_grad():
+        for _, op, cases in jobs(targets, case, size, small=False):
+            for make in cases.values():
+                results.append(explain_call(op, build(make), parse_config(config)))
+                show(results[-1], "")
+    if json:
+        record.write(json, "explain", results)
+
+
+configs = typer.Typer(help="List, export and clear tuned configs.", no_args_is_help=True)
+OpNames = Annotated[list[str] | None, typer.Argument(help="Only these ops or families. Default: all.")]
+
+
+def _chosen(entry: store.Entry, ops: list[str] | None) -> bool:
+    return not ops or entry.op in ops or entry.op.partition(".")[0] in ops
+
+
+def _own_entries(ops: list[str] | None) -> list[store.Entry]:
+    path = store.user_file()
+    return [entry for entry in (store.read(path) if path.exists() else []) if _chosen(entry, ops)]
+
+
+@configs.command("list")
+def list_configs(
+    ops: OpNames = None,
+    file: Annotated[Path | None, typer.Option(help="List this exported file instead.")] = None,
+) -> None:
+    """List the tuned configs."""
+    path = file or lookup.frozen_file()
+    entries = [entry for entry in store.read(path) if _chosen(entry, ops)] if path else _own_entries(ops)
+    rows = [
+        (
+            x.op,
+            x.problem,
+            x.gpu,
+            x.triton,
+            repr(x.config),
+            duration(x.seconds) if x.seconds else "",
+            f"{x.default_seconds / x.seconds:.2f}x" if x.seconds and x.default_seconds else "",
+        )
+        for x in entries
+    ]
+    table = plain_table(("op", "problem", "GPU", "Triton", "config", "time", "over default"), rows, left=5)
+    show(*[table] * bool(rows), f"{len(rows)} in {path or store.user_file()}")
+
+
+@configs.command()
+def export(
+    file: Annotated[Path, typer.Argument(dir_okay=False, callback=writable, help="Its other entries are kept.")],
+    ops: OpNames = None,
+) -> None:
+    """Add the tuned configs to a file that a team can commit, and freeze with ROOFTUNE_CONFIGS=FILE."""
+    entries = _own_entries(ops)
+    store.write(file, [*(store.read(file) if file.exists() else []), *entries])
+    show(f"{len(entries)} written to {file}")
+
+
+@configs.command()
+def clear(ops: OpNames = None) -> None:
+    """Forget tuned configs, and the trials that searches would resume from."""
+    removed = store.remove(lambda entry: _chosen(entry, ops))
+    for name in {*(entry.op for entry in removed), *ops} if ops else [""]:
+        shutil.rmtree(journal.folder(name), ignore_errors=True)
+    show(f"{len(removed)} removed from {store.user_file()}")

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -78,13 +79,13 @@ def as_kind(tensor: torch.Tensor, kind: str | None) -> Any:
     if kind == "numpy":
         return tensor.numpy()
     if kind == "cupy":
-        return sys.modules["cupy"].from_dlpack(tensor)
+        return import_module("cupy").from_dlpack(tensor)
     if kind == "numba":
-        return sys.modules["numba.cuda"].as_cuda_array(tensor)
+        return import_module("numba.cuda").as_cuda_array(tensor)
     if kind == "jax":
         # JAX frees memory in the order of its own stream, which PyTorch's allocator cannot see. So the
         # result moves into JAX's memory, and the inputs are held until the kernel has read them.
-        return sys.modules["jax"].numpy.from_dlpack(tensor.contiguous()).copy().block_until_ready()
+        return import_module("jax.numpy").from_dlpack(tensor.contiguous()).copy().block_until_ready()
     return tensor
 
 

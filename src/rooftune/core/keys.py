@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -21,14 +21,14 @@ def bucket(size: int, per_octave: int = 2) -> int:
     return math.ceil(size / step) * step
 
 
-def _describe(value: Any) -> str:
+def _describe(value: Any, bucket: Callable[[int], int]) -> str:
     if is_array(value):
         strides = value.stride() if isinstance(value, torch.Tensor) else getattr(value, "strides", ())
         steps = [abs(stride) for stride, size in zip(strides, value.shape, strict=False) if size > 1]
         order = "" if steps == sorted(steps, reverse=True) else ".T"
         return f"{dtype_name(value.dtype)}[{'x'.join(str(bucket(size)) for size in value.shape)}]{order}"
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(_describe, value))})"
+        return f"({', '.join(_describe(item, bucket) for item in value)})"
     if isinstance(value, int) and not isinstance(value, bool):
         return str(bucket(value) if value > 0 else value)
     if isinstance(value, _SCALARS) and not isinstance(value, float):
@@ -36,9 +36,19 @@ def _describe(value: Any) -> str:
     return type(value).__name__
 
 
+def _key(args: tuple, kwargs: dict[str, Any], bucket: Callable[[int], int]) -> str:
+    named = (f"{name}={_describe(kwargs[name], bucket)}" for name in sorted(kwargs))
+    return ", ".join([*(_describe(value, bucket) for value in args), *named])
+
+
+def exact_key(*args: Any, **kwargs: Any) -> str:
+    """As the default key, with no size rounded."""
+    return _key(args, kwargs, int)
+
+
 def default_key(*args: Any, **kwargs: Any) -> str:
     """Types, rounded sizes and flags. The values of arrays and of floats play no part."""
-    return ", ".join([*map(_describe, args), *(f"{name}={_describe(kwargs[name])}" for name in sorted(kwargs))])
+    return _key(args, kwargs, bucket)
 
 
 def exact_signature(args: tuple, kwargs: dict[str, Any]) -> tuple | None:
@@ -71,7 +81,8 @@ def names_in(code: CodeType) -> list[str]:
     return sorted({*code.co_names, *inner})
 
 
-def _is_installed(value: Any) -> bool:
+def is_installed(value: Any) -> bool:
+    """Whether a module or function comes from an installed package, and not from the user's own files."""
     module = value if inspect.ismodule(value) else inspect.getmodule(value)
     file = getattr(module, "__file__", None) or ""
     return "-packages" in file or file.startswith(str(Path(inspect.__file__).parent))
@@ -94,13 +105,13 @@ def _texts(value: Any, seen: set[int]) -> Iterator[str]:
         yield str(getattr(value, "code", None) or getattr(value, "operation", ""))
     elif hasattr(value, "__wrapped__"):
         yield from _texts(value.__wrapped__, seen)
-    elif inspect.isfunction(value) and (len(seen) == 1 or not _is_installed(value) or "triton" in value.__globals__):
+    elif inspect.isfunction(value) and (len(seen) == 1 or not is_installed(value) or "triton" in value.__globals__):
         yield from _code_texts(value.__code__)
         names = names_in(value.__code__)
         used = [value.__globals__[name] for name in names if name in value.__globals__]
         used += [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
         for item in used:
-            if inspect.ismodule(item) and not _is_installed(item):
+            if inspect.ismodule(item) and not is_installed(item):
                 for name in names:
                     yield from _texts(vars(item).get(name), seen)
             else:

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from rooftune.core import arrays, store, toolchain
+from rooftune.core import arrays, lookup, store, toolchain
 from rooftune.core.cache import Cache
 from rooftune.core.declaration import Call, Cost, Part, Peer
 from rooftune.core.gpu import gpu_of
@@ -150,42 +150,66 @@ class Op:
         problem = str(self.describe(call).to(self.key))
         return store.Entry(self.name, problem, gpu.name if gpu else "CPU", dict(config), toolchain.VERSION)
 
+    @property
+    def shipped_files(self) -> list[Path]:
+        return [self.folder / "tables.json"] if self.folder else []
+
     def choose(self, call: Call, config: Mapping[str, Any] | None = None) -> Choice:
-        """The config for a call: the one given, else the tuned one, else the default rule's. Never searches."""
+        """A call's config: the one given, else the user's entry, the shipped one or the default rule's."""
         described = self.describe(call)
         if config is not None:
             return Choice(self.validate(config, described), "given")
-        tuned = self._tuned(call, described)
+        wanted, gpu = self.entry(call, {}), gpu_of(arrays.device_of(call))
+        choice = self._first_valid(lookup.own_entries(wanted, lambda: self.digest), described)
         tune = on_missing_entry.get()
-        if tuned is None and tune is not None:
-            gpu = gpu_of(arrays.device_of(call))
-            if gpu is None or not capture_id(gpu.index):
-                tune(self, call)
-                tuned = self._tuned(call, described)
-        return Choice(tuned, "tuned") if tuned is not None else Choice(self.default_config(described), "default rule")
+        if not choice and tune and not lookup.frozen_file() and not (gpu and capture_id(gpu.index)):
+            tune(self, call)
+            choice = self._first_valid(lookup.own_entries(wanted, lambda: self.digest), described)
+        for path in self.shipped_files:
+            choice = choice or self._first_valid(lookup.shipped_entries(path, wanted, gpu), described)
+        return choice or Choice(self.default_config(described), "default rule")
 
-    def _tuned(self, call: Call, described: Call) -> Config | None:
-        wanted, path = self.entry(call, {}), store.user_file()
-        entries = [entry for entry in store.table(path).get((self.name, wanted.problem), ()) if entry.gpu == wanted.gpu]
-        for entry in entries:
-            if entry.triton == wanted.triton and entry.source == self.digest:
-                try:
-                    config = self.space.config(entry.config)
-                except ConfigError as error:
+    def _first_valid(self, entries: Iterable[lookup.Found], described: Call) -> Choice | None:
+        for entry, path, source in entries:
+            try:
+                config = self.space.config(entry.config)
+            except ConfigError as error:
+                problem = f"{path}: the config for {self.name} {entry.problem} is not valid: {error}"
+                if path == lookup.frozen_file():
+                    raise ConfigError(problem) from None
+                warnings.warn(problem, stacklevel=2)
+                continue
+            # A bucket holds many problems, and its winner need not be valid for each.
+            if reason := self.refusal(config, described):
+                if path == lookup.frozen_file():
                     warnings.warn(
-                        f"{path}: the config for {self.name} {entry.problem} is not used: {error}", stacklevel=2
+                        f"{path}: the config for {self.name} {entry.problem} cannot run this call: {reason}",
+                        stacklevel=2,
                     )
-                    return None
-                # A bucket holds many problems, and its winner need not be valid for each.
-                return config if self.refusal(config, described) is None else None
-        if entries:
-            same_triton = any(entry.triton == wanted.triton for entry in entries)
-            change = "its source has" if same_triton else f"Triton (then {entries[0].triton}) has"
-            warnings.warn(
-                f"{path}: the config for {self.name} {wanted.problem} is not used: {change} changed. Tune it again.",
-                stacklevel=2,
-            )
+                continue
+            return Choice(config, source)
         return None
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return (_builtin, (self.name,)) if self.folder else super().__reduce_ex__(protocol)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A tuning worker gets the op without its caches, peers and cases."""
+        return vars(self) | {
+            "_chosen": None,
+            "peers": {},
+            "cases": {},
+            "checks": {},
+            "sized": None,
+            "digest": self.digest,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _chosen=Cache(1024))
+
+
+def _builtin(name: str) -> Op:
+    return registry[name]
 
 
 def op(**declaration: Any) -> Callable[[Callable[..., Any]], Op]:

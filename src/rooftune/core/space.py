@@ -1,6 +1,7 @@
 """Configs, and the spaces that they come from."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -93,8 +94,20 @@ class Space:
             chosen.append((name, values[digit]))
         return Config(reversed(chosen))
 
+    def number(self, config: Config) -> int:
+        number = 0
+        for name, values in self.parameters.items():
+            number = number * len(values) + values.index(config[name])
+        return number
+
     def __iter__(self) -> Iterator[Config]:
-        return map(self.__getitem__, range(self.size))
+        return (
+            Config(zip(self.parameters, values, strict=True)) for values in itertools.product(*self.parameters.values())
+        )
+
+    @staticmethod
+    def plain(config: Config) -> dict[str, Any]:
+        return {name: plain(value) for name, value in config.items()}
 
     def config(self, values: Mapping[str, Any]) -> Config:
         """The combination with these values, which may be in their JSON form."""

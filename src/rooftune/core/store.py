@@ -4,7 +4,7 @@ import json
 import os
 import tempfile
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -113,14 +113,16 @@ def write(path: Path, entries: Iterable[Entry]) -> None:
         os.replace(draft, path)
 
 
-def table(path: Path) -> Table:
-    """A file's entries by op and problem. A file that cannot be read gets a warning and counts as empty."""
+def table(path: Path, strict: bool = False) -> Table:
+    """A file's entries by op and problem. Unless `strict`, one that cannot be read gets a warning and is empty."""
     found = _tables.get(path)
     if found is None:
         entries = []
         try:
-            entries = read(path) if os.path.exists(path) else []
+            entries = read(path) if strict or os.path.exists(path) else []
         except StoreError as error:
+            if strict:
+                raise
             warnings.warn(f"{error}. Its configs are not used.", stacklevel=2)
         found = {}
         for entry in reversed(entries + _unsaved.get(path, [])):
@@ -160,3 +162,20 @@ def save(entry: Entry) -> bool:
         return False
     finally:
         clear_cache()
+
+
+def remove(unwanted: Callable[[Entry], bool]) -> list[Entry]:
+    """Take entries out of the user's file, and return them."""
+    from filelock import FileLock
+
+    path = user_file()
+    if not path.exists():
+        return []
+    try:
+        with FileLock(path.with_suffix(".lock")):
+            entries = _read_for_update(path)
+            write(path, (entry for entry in entries if not unwanted(entry)))
+    except OSError as error:
+        raise StoreError(f"{path}: {error.strerror}") from error
+    clear_cache()
+    return list(filter(unwanted, entries))

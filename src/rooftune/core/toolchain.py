@@ -1,14 +1,17 @@
 """Everything that depends on Triton's release. Nothing else in the package asks for it."""
 
 import functools
+import hashlib
+import importlib
 import inspect
+import linecache
 import math
 import os
 import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -168,6 +171,69 @@ def record_launches(compile_for: Gpu | None = None) -> Iterator[list[Launched]]:
             stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _OfflineDriver(compile_for)))
             stack.enter_context(pretend(compile_for))
         yield launches
+
+
+@contextmanager
+def compile_through(delegate: Callable[[Hashable, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Before Triton compiles a kernel, let `delegate(key, compile)` put it in the disk cache by other means."""
+    if not INSTALLED:
+        yield
+        return
+    compile_kernel = triton.JITFunction._do_compile
+
+    def delegated(kernel: Any, key: Any, *details: Any) -> Any:
+        def fill_disk_cache() -> None:
+            compile_kernel(kernel, key, *details)
+
+        delegate((kernel.cache_key, key), fill_disk_cache)
+        return compile_kernel(kernel, key, *details)
+
+    with mock.patch.object(triton.JITFunction, "_do_compile", delegated):
+        yield
+
+
+def kernel_by_value(value: Any) -> tuple | None:
+    """How to pickle a user's Triton or Gluon kernel together with its source. None for anything else."""
+    if not type(value).__module__.startswith("triton.") or not inspect.isfunction(getattr(value, "fn", None)):
+        return None
+    function = value.fn
+    if function.__module__.partition(".")[0] in ("triton", "rooftune"):
+        return _imported, (function.__module__, function.__name__)
+    lines, first = (
+        (value.raw_src, value.starting_line_number) if hasattr(value, "raw_src") else inspect.getsourcelines(function)
+    )
+    text = "".join(lines)
+    # The compiler looks up every name in the source, those in annotations too, and a pickled function has fewer.
+    body = text[text.index(f"def {function.__name__}") :]
+    names = {name: function.__globals__[name] for name in set(re.findall(r"\w+", body)) & function.__globals__.keys()}
+    names = {
+        name: found
+        for name, found in names.items()
+        if inspect.ismodule(found)
+        or type(found).__module__.startswith("triton.")
+        or getattr(found, "__module__", "").startswith("triton.")
+    }
+    names.pop(function.__name__, None)
+    options = {
+        name: getattr(value, name)
+        for name in ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+        if hasattr(value, name)
+    }
+    kind = type(value) if isinstance(value, triton.runtime.jit.JITCallable) else triton.jit
+    return _rebuilt_kernel, (kind, function, names, text, first, options)
+
+
+def _imported(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def _rebuilt_kernel(kind: Any, function: Any, names: dict, text: str, first: int, options: dict) -> Any:
+    """Triton reads a kernel's source through `inspect`, which reads `linecache`. The line numbers key its cache."""
+    file = f"<{function.__name__} {hashlib.sha256(text.encode()).hexdigest()[:8]}>"
+    linecache.cache[file] = (len(text), None, ["\n"] * (first - 1) + text.splitlines(keepends=True), file)
+    function.__code__ = function.__code__.replace(co_filename=file)
+    function.__globals__.update(names)
+    return kind(function, **options)
 
 
 def resources(compiled: Any) -> Resources:

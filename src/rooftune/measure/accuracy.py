@@ -14,7 +14,7 @@ from rooftune.core.declaration import Call, Expected
 from rooftune.core.op import Op
 from rooftune.core.views import overlaps
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import arrays_in, poison, poisoned_allocations, private_copy, widened
+from rooftune.measure.inputs import Fences, arrays_in, poison, poisoned_allocations, private_copy, widened
 
 OUTLIER = 16
 """One element may be off by this many tolerances of its own size plus the typical element's."""
@@ -122,11 +122,12 @@ class Judge:
         return [x if isinstance(x, Expected) else Expected(x) for x in outputs]
 
     def __call__(self, contender: Contender) -> Verdict:
-        trial = private_copy(self.call)
+        fences = Fences()
+        trial = private_copy(self.call, fences)
         written = self._written(trial)
         for place in self.pure_outputs:
             poison(written[place])
-        with poisoned_allocations():
+        with poisoned_allocations(fences):
             outputs = self._outputs(contender.once(trial), trial)
         if len(outputs) == len(self.expected) + len(written):
             outputs = outputs[: len(self.expected)]  # a peer may return the new values, as a reference may
@@ -138,6 +139,8 @@ class Judge:
         for number, verdict in enumerate(verdicts, 1):
             if verdict.fault:
                 return Verdict(error, f"{'the output' if len(verdicts) == 1 else f'output {number}'} {verdict.fault}")
+        if not fences.intact():
+            return Verdict(error, "it wrote outside an array")
         return Verdict(error, "it changed an argument that mutates= does not name" if self._trespassed(trial) else None)
 
     def _trespassed(self, trial: Call) -> bool:

@@ -122,17 +122,21 @@ def _best_setting(
     return setting, verdict, Contender.of_peer(peer, setting).start(calls)
 
 
-def measure(op: Op, call: Call, case: str = "", config: Mapping[str, Any] | None = None, seconds: float = 1) -> Result:
+def measure(
+    op: Op, call: Call, case: str = "", config: Mapping[str, Any] | None = None, seconds: float = 1, peers: bool = True
+) -> Result:
     """Check one call, and time it and its peers for about this long."""
     token = on_missing_entry.set(None)
     try:
         with torch.no_grad():
-            return _measure(op, call, case, config, seconds)
+            return _measure(op, call, case, config, seconds, op.peers if peers else {})
     finally:
         on_missing_entry.reset(token)
 
 
-def _measure(op: Op, call: Call, case: str, config: Mapping[str, Any] | None, seconds: float) -> Result:
+def _measure(
+    op: Op, call: Call, case: str, config: Mapping[str, Any] | None, seconds: float, peers: Mapping[str, Peer]
+) -> Result:
     device = device_of(call)
     gpu = gpu_of(device)
     choice, ours, judge = op.choose(call, config), Contender.of_op(op, call, config), Judge(op, call)
@@ -146,7 +150,7 @@ def _measure(op: Op, call: Call, case: str, config: Mapping[str, Any] | None, se
 
     calls = rotation(call, gpu.l2_bytes if gpu else 0)
     entrants, result.timings = {OURS: ours.start(calls)}, {OURS: Timing(verdict.error, Samples())}
-    for name, peer in op.peers.items():
+    for name, peer in peers.items():
         if peer.needs and importlib.util.find_spec(peer.needs) is None:
             result.notes.append(f"{name} skipped: {peer.needs} is not installed")
             continue

@@ -18,7 +18,7 @@ from rooftune.core.declaration import Call
 from rooftune.core.gpu import H100, INTERPRETER, pretend
 from rooftune.core.loading import load
 from rooftune.core.op import Op
-from rooftune.core.space import Config, plain
+from rooftune.core.space import Config
 from rooftune.measure.accuracy import Judge
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import build, private_copy
@@ -66,7 +66,7 @@ def run_checks(op: Op, cases: Cases, count: int, how: str = "ran") -> Iterator[C
         call = build(case)
         judge = Judge(op, call)
         for config in some_configs(op, call, count):
-            checked = Checked(op.name, name, {key: plain(value) for key, value in config.items()}, how)
+            checked = Checked(op.name, name, op.space.plain(config), how)
             try:
                 verdict = judge(Contender.of_op(op, call, config))
                 checked.error, checked.fault = verdict.error, verdict.fault
@@ -80,7 +80,7 @@ def _compile(op: Op, name: str, case: Callable[[], Any], count: int) -> tuple[li
     with toolchain.record_launches(compile_for=H100) as launches:
         call = build(case)
         for config in some_configs(op, call, count):
-            checks.append(Checked(op.name, name, {key: plain(value) for key, value in config.items()}, "compiled"))
+            checks.append(Checked(op.name, name, op.space.plain(config), "compiled"))
             try:
                 Contender.of_op(op, call, config).once(private_copy(call))
             except Exception as error:

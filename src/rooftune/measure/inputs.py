@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
@@ -37,38 +38,95 @@ def map_arrays(function: Callable[[Any], Any], call: Call) -> Call:
     return Call(*args, **kwargs)
 
 
-def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes from a view's first element to its last."""
-    storage = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory from a view's first element to its last."""
+    memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     first = tensor.storage_offset() * tensor.element_size()
-    return storage.set_(tensor.untyped_storage(), first, (extent_bytes(tensor),), (1,))
+    return memory.set_(tensor.untyped_storage(), first, (extent_bytes(tensor),), (1,))
 
 
-def private_copy(call: Call) -> Call:
-    """The call on fresh memory, with the same values, strides, alignment and overlap between its arrays."""
-    views = {id(array): as_tensor(array) for array in arrays_in(call) if kind_of(array) != "jax"}
-    groups: list[list[torch.Tensor]] = []
-    end = 0
-    for view in sorted(views.values(), key=lambda view: (str(view.device), view.data_ptr())):
-        if not groups or view.device != groups[-1][0].device or view.data_ptr() >= end:
-            groups.append([])
-            end = 0
-        groups[-1].append(view)
-        end = max(end, view.data_ptr() + extent_bytes(view))
+class Fences:
+    """Marked bytes on both sides of fresh memory, to catch a kernel that writes past an end."""
 
-    copies = {}
-    for group in groups:
-        base = group[0].data_ptr() // 64 * 64
-        size = max(view.data_ptr() + extent_bytes(view) for view in group) - base
-        memory = torch.empty(size, dtype=torch.uint8, device=group[0].device).untyped_storage()
-        for view in group:
-            copy = torch.empty(0, dtype=view.dtype, device=view.device)
-            copy.set_(memory, (view.data_ptr() - base) // view.element_size(), view.shape, view.stride())
-            _memory(copy).copy_(_memory(view))
-            copy = copy.conj() if view.is_conj() else copy
-            copies[id(view)] = torch._neg_view(copy) if view.is_neg() else copy
-    made = {key: copies[id(view)] for key, view in views.items()}
-    return map_arrays(lambda array: as_kind(made[id(array)], kind_of(array)) if id(array) in made else array, call)
+    BYTES, MARK = 4096, 0xA5
+
+    def __init__(self) -> None:
+        self.edges: list[torch.Tensor] = []
+
+    def allocate(self, size: int, device: torch.device) -> torch.UntypedStorage:
+        """`size` bytes that start at offset BYTES."""
+        memory = torch.empty(size + 2 * self.BYTES, dtype=torch.uint8, device=device)
+        self.edges += [memory[: self.BYTES].fill_(self.MARK), memory[-self.BYTES :].fill_(self.MARK)]
+        return memory.untyped_storage()
+
+    def intact(self) -> bool:
+        return all(bool((edge == self.MARK).all()) for edge in self.edges)
+
+
+@dataclass
+class _View:
+    """One array, and where it lies in a block of memory that it may share with others."""
+
+    kind: str | None
+    block: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    lazy: tuple[bool, bool]
+    """Whether it is conjugated, and whether it is negated."""
+    memory: Any
+
+    def copied_into(self, storage: torch.UntypedStorage) -> Any:
+        copy = torch.empty(0, dtype=self.dtype, device=storage.device)
+        copy.set_(storage, (Fences.BYTES + self.offset) // self.dtype.itemsize, self.shape, self.strides)
+        _bytes(copy).copy_(torch.as_tensor(self.memory))
+        copy = copy.conj() if self.lazy[0] else copy
+        return as_kind(torch._neg_view(copy) if self.lazy[1] else copy, self.kind)
+
+
+@dataclass
+class Snapshot:
+    """A call's arrays as bytes and layouts, from which copies with the same strides, alignment and overlap are made."""
+
+    template: Call
+    """The call with a `_View` in place of each array."""
+    views: list[_View]
+    blocks: list[tuple[int, torch.device]]
+
+    @classmethod
+    def of(cls, call: Call) -> "Snapshot":
+        arrays = {id(array): (array, as_tensor(array).detach()) for array in arrays_in(call)}
+        views: dict[int, _View] = {}
+        blocks: list[tuple[int, torch.device]] = []
+        base = 0
+        for array, tensor in sorted(arrays.values(), key=lambda pair: (str(pair[1].device), pair[1].data_ptr())):
+            start = tensor.data_ptr()
+            if not blocks or tensor.device != blocks[-1][1] or start >= base + blocks[-1][0]:
+                base = start // 64 * 64
+                blocks.append((0, tensor.device))
+            blocks[-1] = max(blocks[-1][0], start - base + extent_bytes(tensor)), tensor.device
+            layout = tuple(tensor.shape), tensor.stride(), tensor.dtype, (tensor.is_conj(), tensor.is_neg())
+            views[id(array)] = _View(kind_of(array), len(blocks) - 1, start - base, *layout, _bytes(tensor))
+        return cls(map_arrays(lambda array: views[id(array)], call), list(views.values()), blocks)
+
+    def on_host(self) -> "Snapshot":
+        """The same snapshot, with its bytes where they can be pickled."""
+        for view in self.views:
+            view.memory = view.memory.cpu().numpy()
+        return self
+
+    def restore(self, fences: Fences | None = None) -> Call:
+        fences = fences or Fences()
+        storages = [fences.allocate(size, device) for size, device in self.blocks]
+        copies = {id(view): view.copied_into(storages[view.block]) for view in self.views}
+        args, kwargs = tree_map(lambda value: copies.get(id(value), value), (self.template.args, self.template.kwargs))
+        return Call(*args, **kwargs)
+
+
+def private_copy(call: Call, fences: Fences | None = None) -> Call:
+    """The call on fresh memory."""
+    return Snapshot.of(call).restore(fences)
 
 
 def widened(call: Call, written: list[Any]) -> Call:
@@ -89,30 +147,38 @@ def widened(call: Call, written: list[Any]) -> Call:
 def poison(array: Any) -> Any:
     """Fill an array with NaN, or with a pattern of bits that no right answer is likely to hold."""
     if isinstance(array, torch.Tensor):
-        if array.device.type != "meta" and array.layout == torch.strided:
-            inexact = array.is_floating_point() or array.is_complex()
-            array.detach().fill_(math.nan if inexact else 1 if array.dtype == torch.bool else 0x55)
+        inexact = array.is_floating_point() or array.is_complex()
+        array.detach().fill_(math.nan if inexact else 1 if array.dtype == torch.bool else 0x55)
     elif array.dtype.kind in "fciub":
         array[...] = math.nan if array.dtype.kind in "fc" else 0x55
     return array
 
 
 class _PoisonEmpty(TorchFunctionMode):
+    def __init__(self, fences: Fences) -> None:
+        super().__init__()
+        self.fences = fences
+
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
         fresh = getattr(func, "__name__", "").startswith(("empty", "new_empty"))
-        return poison(result) if fresh and isinstance(result, torch.Tensor) else result
+        if not (fresh and isinstance(result, torch.Tensor) and result.layout == torch.strided) or result.is_meta:
+            return result
+        if result.numel() and not (result.requires_grad or result.is_pinned()):
+            storage = self.fences.allocate(extent_bytes(result), result.device)
+            result.set_(storage, Fences.BYTES // result.element_size(), result.shape, result.stride())
+        return poison(result)
 
 
 @contextmanager
-def poisoned_allocations() -> Iterator[None]:
+def poisoned_allocations(fences: Fences) -> Iterator[None]:
     """Make `empty` and its kin return NaN. The block they get may hold the last trial's right answer."""
 
     def poisoning(allocate: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: poison(allocate(*args, **kwargs))
 
     with ExitStack() as stack:
-        stack.enter_context(_PoisonEmpty())
+        stack.enter_context(_PoisonEmpty(fences))
         for module in filter(None, (np, sys.modules.get("cupy"))):
             for name in ("empty", "empty_like"):
                 stack.enter_context(mock.patch.object(module, name, poisoning(getattr(module, name))))

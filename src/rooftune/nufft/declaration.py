@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from rooftune.core.declaration import Part
+from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
 from rooftune.core.space import Config
 from rooftune.nufft import cases, reference, rule, simple, space
@@ -16,8 +18,13 @@ from rooftune.nufft.problem import PointSet, Problem
 from rooftune.nufft.transform import Transform
 
 
+def _problem(given: PointSet, data: torch.Tensor | None) -> Problem:
+    """The card is looked up anew, since `explain` compiles for one where there is none."""
+    return given.problem._replace(gpu=gpu_of(given.device))
+
+
 def _prepare(given: PointSet, data: torch.Tensor, *, config: Config) -> Transform:
-    return Transform(config).set_points(given)
+    return Transform(config).set_points(replace(given, problem=_problem(given, data)))
 
 
 def _execute(given: PointSet, data: torch.Tensor, *, config: Config, prepared: Transform) -> torch.Tensor:
@@ -65,7 +72,7 @@ def _parts(given: PointSet, data: torch.Tensor, *, prepared: Transform) -> dict[
 OP = Op(
     _execute,
     name="nufft",
-    problem=lambda given, data: given.problem,
+    problem=_problem,
     key=Problem.key,
     space=space.SPACE,
     constraints=space.CONSTRAINTS,

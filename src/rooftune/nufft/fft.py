@@ -85,8 +85,8 @@ class Fft:
 
     def _pretended(self, memory: torch.Tensor, sign: int, offset: int) -> None:
         steps = [self.stride * math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
-        view = memory.view(self.real.to_complex()).as_strided(
-            (self.batch, *self.shape), (self.distance, *steps), offset
+        view = memory.view(self.real.to_complex())[offset:].as_strided(
+            (self.batch, *self.shape), (self.distance, *steps)
         )
         axes = list(range(1, view.ndim))
         view.copy_(torch.fft.ifftn(view, dim=axes, norm="forward") if sign > 0 else torch.fft.fftn(view, dim=axes))

@@ -113,6 +113,10 @@ class Plan:
                 return self._transform.execute(data, out)
         return through_torch(self.execute, {"data": data, "out": out})
 
+    def take_tuned_config(self) -> None:
+        """`rooftune.tune(plan, data)` calls this when it is done."""
+        self._transform.take_tuned_config()
+
     def as_op_call(self, data: Any, out: Any = None) -> tuple[Op, Call]:
         """What `rooftune.tune(plan, data)` and `rooftune.bench(plan, data)` work on."""
         if self._transform.given is None:

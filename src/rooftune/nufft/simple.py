@@ -1,17 +1,22 @@
 """cuFINUFFT's one-call functions. What is costly to plan is cached; the points' memory is given back."""
 
+import functools
 import math
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from rooftune.core.arrays import shape_and_dtype
 from rooftune.nufft.plan import Plan
+
+_describing = ContextVar("describing", default=False)
 
 
 class _OneCall(Plan):
     _refuses_capture = False  # it lives for one call, so the graph's pool can own all its memory
 
 
-def _call(
+def _plan(
     nufft_type: int,
     points: tuple,
     data: Any,
@@ -21,7 +26,7 @@ def _call(
     eps: float,
     isign: int,
     options: dict,
-) -> Any:
+) -> Plan:
     dim = len(points)
     shape, dtype = shape_and_dtype(data, "data")
     item = dim if nufft_type == 2 else 1
@@ -40,7 +45,21 @@ def _call(
     if plan.dim != dim:
         raise TypeError(f"n_modes must have {dim} axes; got {plan.n_modes}")
     plan.setpts(*points, *(None,) * (3 - dim), *targets, check=check)
-    return plan.execute(data, out)
+    return plan
+
+
+def _call(nufft_type: int, points: tuple, data: Any, targets: tuple, n_modes: Any, out: Any, *rest: Any) -> Any:
+    plan = _plan(nufft_type, points, data, targets, n_modes, out, *rest)
+    return plan.as_op_call(data) if _describing.get() else plan.execute(data, out)
+
+
+def _as_op_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """What `rooftune.tune(nufft2d1, x, y, ...)` and its kin work on."""
+    token = _describing.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _describing.reset(token)
 
 
 def nufft1d1(
@@ -116,3 +135,7 @@ def nufft3d3(
 ) -> Any:
     """f[k] = Σ_j data[j] exp(±i (s[k] x[j] + t[k] y[j] + u[k] z[j])). Takes `Plan`'s options."""
     return _call(3, (x, y, z), data, (s, t, u), None, out, eps, isign, options)
+
+
+for _function in (nufft1d1, nufft1d2, nufft1d3, nufft2d1, nufft2d2, nufft2d3, nufft3d1, nufft3d2, nufft3d3):
+    vars(_function)["as_op_call"] = functools.partial(_as_op_call, _function)

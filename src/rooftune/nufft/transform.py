@@ -86,6 +86,15 @@ class Transform:
         self.given = given
         return self
 
+    def take_tuned_config(self) -> None:
+        """Sort the points again under the config that is stored now, unless the caller's arrays have changed."""
+        if self.given is None or self.wanted_config is not None or self.given.problem.spread_only:
+            return
+        data, other = random_data(self.given), Transform().set_points(self.given, check=False)
+        old, new = self.execute(data), other.execute(data)
+        if torch.linalg.vector_norm(new - old) <= 20 * self.given.problem.eps * torch.linalg.vector_norm(old):
+            self.pipeline, self.placed, self._streams = other.pipeline, other.placed, other._streams
+
     def _follow(self, streams: list[int], device: torch.device) -> None:
         """Order the current stream after these, and tell the allocator that it uses the placed points."""
         assert self.placed is not None
