@@ -7,7 +7,7 @@ import torch
 import rooftune
 from rooftune import Peer
 from rooftune.measure.stats import speedup
-from rooftune.measure.timer import race
+from rooftune.measure.timer import Runner, race
 
 
 def declare(function, **more):
@@ -86,3 +86,14 @@ def test_a_built_in_op_has_every_figure(device):
     assert list(result.ratios) == ["cuBLAS"]
     assert result.roof.seconds > 0
     assert all(timing.samples.device and timing.samples.wall for timing in result.timings.values())
+
+
+@pytest.mark.gpu
+def test_a_call_that_waits_for_the_gpu_does_not_lengthen_the_next_hold(device):
+    x = torch.ones(1 << 29)
+    runner = Runner(lambda: (x + x + x).sum().item(), x.device)
+    host = runner.host
+    for _ in range(3):
+        runner.turn()
+    assert runner.host == host
+    assert max(runner.samples.host) <= runner.wall

@@ -67,11 +67,11 @@ class Runner:
         began = time.perf_counter()
         for _ in range(self.calls):
             self.run()
-        self.host = (time.perf_counter() - began) / self.calls
+        host = (time.perf_counter() - began) / self.calls
         end.record()
         end.synchronize()
         self.samples.device.append(start.elapsed_time(end) / 1e3 / self.calls)
-        self.samples.host.append(self.host)
+        self.samples.host.append(min(host, self.wall))  # a call that waits for the GPU has waited for the hold too
 
     def _long(self) -> None:
         """A call this long hides its own launch, so one serves for every clock."""
