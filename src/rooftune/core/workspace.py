@@ -34,7 +34,7 @@ def _driver() -> ctypes.CDLL:
 
 def capture_id(index: int) -> int:
     """A number for the graph capture under way on this device's current stream, or 0 if there is none."""
-    if index < 0 or (current_device() == index and not torch.cuda.is_current_stream_capturing()):
+    if index < 0 or (current_device() == index and not torch._C._cuda_isCurrentStreamCapturing()):
         return 0
     status, number = ctypes.c_int(), ctypes.c_uint64()
     with torch.cuda.device(index):

@@ -60,7 +60,7 @@ class Fft:
             _check(
                 library.cufftMakePlanMany64(handle, len(shape), sizes, *array, *array, kind, batch, ctypes.byref(work))
             )
-        self.work_bytes, self.lock = work.value, threading.Lock()
+        self.work_bytes, self.lock, self.stream = work.value, threading.Lock(), 0
         self.execute = library.cufftExecC2C if real == torch.float32 else library.cufftExecZ2Z
 
     def __del__(self) -> None:
@@ -80,7 +80,10 @@ class Fft:
             if self.work_bytes:
                 work = torch.empty(self.work_bytes, dtype=torch.uint8, device=memory.device)
                 _check(library.cufftSetWorkArea(self.handle, work.data_ptr()))
-            _check(library.cufftSetStream(self.handle, current_stream(self.gpu.index)))
+            stream = current_stream(self.gpu.index)
+            if stream != self.stream:
+                _check(library.cufftSetStream(self.handle, stream))
+                self.stream = stream
             _check(self.execute(self.handle, address, address, sign))
 
     def _pretended(self, memory: torch.Tensor, sign: int, offset: int) -> None:

@@ -127,10 +127,11 @@ class Pipeline:
         apply_factors = self._factors[0].launch(transforms) if scattered else None
 
         def step(placed: Placed, strengths: Tensor, out: Tensor) -> tuple[Tensor, int]:
-            memory = torch.zeros(size, dtype=real, device=self.device)
+            memory = torch.empty_strided((size,), (1,), dtype=real, device=self.device).zero_()
             grid = memory.data_ptr()
             peaks, source = grid + peaks_at, strengths.data_ptr()
-            find_peaks(peaks, source)
+            if scaled:
+                find_peaks(peaks, source)
             if apply_factors:
                 strengths = torch.empty(2 * transforms * stage.count, dtype=stage.real, device=self.device)
                 apply_factors(strengths.data_ptr(), source, placed.factors[0].data_ptr(), peaks)
@@ -148,7 +149,7 @@ class Pipeline:
         transform = GridFft(self.gpu, stage.grid.shape, modes, transforms, stage.real, to_modes=False)
 
         def step(placed: Placed, values: Tensor, out: Tensor) -> tuple[Tensor, int]:
-            memory = torch.empty(size + 2 * transforms * scaled, dtype=stage.real, device=self.device)
+            memory = torch.empty_strided((size + 2 * transforms * scaled,), (1,), dtype=stage.real, device=self.device)
             peaks = memory.data_ptr() + size * stage.real.itemsize
             if scaled:
                 memory[size:].zero_()

@@ -109,6 +109,8 @@ class Plan:
     def execute(self, data: Any, out: Any = None) -> Any:
         """Transform `data`, whose first axis is the batch if there is one. Never waits for the GPU."""
         if isinstance(data, torch.Tensor) and (out is None or isinstance(out, torch.Tensor)):
+            if not self._stream:
+                return self._transform.execute(data, out)
             with self._on_own_stream(data.device):
                 return self._transform.execute(data, out)
         return through_torch(self.execute, {"data": data, "out": out})

@@ -39,7 +39,7 @@ def _tiles_time(config: Values, grid: Grid, count: int, spread: bool) -> float:
     windows = (0.075 if double else 0.05) * sum(grid.tile) * (grid.window.width + 7) / config["transforms"]
     per_point = (windows + _PER_CELL_OF_PRODUCT[config["precision"]] * cells) * (1 if spread or double else 0.75)
     arithmetic = (count + bins * config["step"] / 2) * per_point + bins * 250 / config["transforms"]
-    traffic = bins * math.prod(grid.tile) * (5.2 if spread else 1.3) * (2.3 if double else 1)
+    traffic = bins * math.prod(grid.tile) * (4.6 if spread else 1.3) * (2.3 if double else 1)
     return math.cbrt(arithmetic**3 + traffic**3) if spread else arithmetic + traffic
 
 

@@ -1,8 +1,8 @@
 """A transform with its points in place, on tensors. Plans and the one-call functions are wrappers around it."""
 
 import math
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -12,7 +12,7 @@ from rooftune.core.declaration import Call
 from rooftune.core.launch import current_stream
 from rooftune.core.op import on_missing_entry, registry
 from rooftune.core.space import Config
-from rooftune.core.views import check_output, mark_changed, overlaps
+from rooftune.core.views import check_output, guard, mark_changed
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.arguments import too_large
 from rooftune.nufft.cpu import CpuTransform
@@ -51,12 +51,27 @@ def _pipeline(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline":
     return pipeline
 
 
+class _Checked(NamedTuple):
+    """What is known of the last call's tensors, which spares the next like call its checks."""
+
+    data_fits: Callable[[Any], bool]
+    out_fits: Callable[[Any], bool]
+    shape: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    plain: bool = False
+    """Whether the kernels can use their memory as it is."""
+
+
+_UNCHECKED = _Checked(guard(None), guard(None))
+
+
 class Transform:
     def __init__(self, config: Mapping[str, Any] | None = None) -> None:
         self.wanted_config = config
         self.given: PointSet | None = None
         self.pipeline: Pipeline | None = None
         self.placed: Placed | None = None
+        self._checked = _UNCHECKED
         self._on_cpu: CpuTransform | None = None
         self._streams: list[int] = []
         """Where the placed points have been used: first the stream that wrote them."""
@@ -83,6 +98,8 @@ class Transform:
             self._on_cpu, self.pipeline, self._streams = None, pipeline, [stream]
             if capturing:
                 self._keep_for_graph()
+        if self.given is None or (self.given.problem, self.given.device) != (given.problem, given.device):
+            self._checked = _UNCHECKED
         self.given = given
         return self
 
@@ -115,10 +132,18 @@ class Transform:
         if given is None:
             raise RuntimeError("the plan has no points yet: call setpts before execute")
         problem = given.problem
-        shape = _check_data(given, data, out)
-        data = data.resolve_conj().resolve_neg().contiguous()
-        direct = out is not None and out.is_contiguous() and not (out.is_conj() or out.is_neg() or overlaps(out, data))
-        result = out if direct and out is not None else torch.empty(shape, dtype=problem.dtype, device=data.device)
+        data_fits, out_fits, shape, strides, plain = self._checked
+        if not (data_fits(data) and out_fits(out)):
+            _, _, shape, strides, plain = self._checked = _check(given, data, out)
+        direct = out is not None and plain and not -data.nbytes < data.data_ptr() - out.data_ptr() < out.nbytes
+        if not plain:
+            refuse_gradients("rooftune.nufft", data, out)
+            data = data.resolve_conj().resolve_neg().contiguous()
+        result = (
+            out
+            if direct and out is not None
+            else torch.empty_strided(shape, strides, dtype=problem.dtype, device=data.device)
+        )
 
         if self._on_cpu is not None:
             self._on_cpu.execute(data, result)
@@ -139,15 +164,12 @@ class Transform:
         return out if direct else out.copy_(result)
 
 
-def _check_data(given: PointSet, data: Tensor, out: Tensor | None) -> tuple[int, ...]:
-    """The shape of the result."""
+def _check(given: PointSet, data: Tensor, out: Tensor | None) -> _Checked:
     problem = given.problem
     named = {"data": data} if out is None else {"data": data, "out": out}
     for name, tensor in named.items():
         if tensor.dtype != problem.dtype:
             raise TypeError(f"{name} is {dtype_name(tensor.dtype)}, and the plan is {dtype_name(problem.dtype)}")
-        if tensor.requires_grad:
-            refuse_gradients("rooftune.nufft", tensor)
     same_device({"x": given.points[0], **named})
     item, transforms = problem.input_shape, problem.transforms
     if data.numel() != transforms * math.prod(item):
@@ -161,4 +183,6 @@ def _check_data(given: PointSet, data: Tensor, out: Tensor | None) -> tuple[int,
             raise TypeError(f"out must have shape {shape}; got {tuple(out.shape)}")
         if not out.is_contiguous():
             check_output(out, shape)
-    return shape
+    plain = all(x.is_contiguous() and not (x.is_conj() or x.is_neg() or x.requires_grad) for x in named.values())
+    strides = tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+    return _Checked(guard(data), guard(out), shape, strides, plain)
