@@ -45,8 +45,8 @@ def describe_error(error: BaseException) -> str:
     """One line for an exception. Triton wraps the cause in the source of each caller."""
     while error.__cause__ is not None:
         error = error.__cause__
-    lines = str(error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[-1] if 'Compilation' in type(error).__name__ else lines[0]}"
+    lines = str(getattr(error, "error_message", None) or error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[0]}"
 
 
 def some_configs(op: Op, call: Call, count: int) -> list[Config]:

@@ -1,8 +1,6 @@
 """A surrogate for a config's time: a Gaussian process over features that suit kernel parameters."""
 
-import json
 import math
-import os
 import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -14,9 +12,8 @@ from scipy.special import ndtr
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
-P = dict(
-    length=1.5, spread=0.7, warp=0.5, nu=2.5, pow2=0.5, prod=1.0, noise=0.02, xi=0.0, first=6, fail=0.75, pairs=0.0
-) | json.loads(os.environ.get("P", "{}"))
+_LENGTH, _NOISE, _SPREAD = 1.5, 0.02, 0.7
+"""The prior: a feature's length scale, the noise's share of the variance, and how far their logarithms may stray."""
 
 
 def _magnitude(value: Any) -> float | None:
@@ -33,12 +30,11 @@ def _columns(values: Sequence[Any]) -> np.ndarray:
     if None in sizes or len(set(sizes)) < len(sizes):
         return np.eye(len(values)) / math.sqrt(2)
     numbers = np.array(sizes)
-    # Sizes act by their ratios, and hardware favours powers of two.
+    # Sizes act by their ratios, and hardware favours powers of two and whole warps.
     scale = np.log(numbers) if numbers.min() > 0 else numbers.argsort().argsort().astype(float)
     columns = [(scale - scale.min()) / np.ptp(scale)]
-    power_of_two = np.frexp(numbers)[0] == 0.5
-    if numbers.min() >= 1 and 0 < power_of_two.sum() < len(numbers):
-        columns.append(P["pow2"] * power_of_two)
+    if numbers.min() >= 1 and not (power_of_two := np.frexp(numbers)[0] == 0.5).all():
+        columns += [0.5 * trait for trait in (power_of_two, numbers % 32 == 0) if 0 < trait.sum() < len(numbers)]
     return np.stack(columns, 1)
 
 
@@ -60,16 +56,14 @@ def warped(costs: np.ndarray) -> np.ndarray:
         return np.zeros(len(costs))
     best = costs[right].min()
     shifted = costs if best > 0 else costs - best + (np.ptp(costs[right]) or 1)
-    speed = np.where(right, (shifted[right].min() / shifted) ** P["warp"], np.nan)
-    values = -np.where(right, speed, np.quantile(speed[right], 1 - P["fail"]))
+    speed = np.where(right, (shifted[right].min() / shifted) ** 2, np.nan)
+    values = -np.where(right, speed, np.quantile(speed[right], 0.25))
     return (values - values.mean()) / (values.std() or 1)
 
 
 class Model:
     def __init__(self, dimensions: int) -> None:
-        self.kernel = ConstantKernel(1.0) * Matern(np.full(dimensions, P["length"]), nu=P["nu"]) + WhiteKernel(
-            P["noise"]
-        )
+        self.kernel = ConstantKernel(1.0) * Matern(np.full(dimensions, _LENGTH), nu=2.5) + WhiteKernel(_NOISE)
         self.prior = self.kernel.theta
         self.learned_at = 0
 
@@ -78,8 +72,8 @@ class Model:
 
         def posterior(theta: np.ndarray) -> tuple[float, np.ndarray]:
             value, gradient = objective(theta)
-            deviation = (theta - self.prior) / P["spread"]
-            return value + deviation @ deviation / 2, gradient + deviation / P["spread"]
+            deviation = (theta - self.prior) / _SPREAD
+            return value + deviation @ deviation / 2, gradient + deviation / _SPREAD
 
         found = minimize(posterior, theta, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 8})
         return found.x, found.fun
@@ -99,5 +93,5 @@ class Model:
             process = GaussianProcessRegressor(self.kernel, optimizer=None).fit(tried, values)
         mean, deviation = process.predict(candidates, return_std=True)
         deviation = np.sqrt(np.maximum(deviation**2 - self.kernel.k2.noise_level, 1e-12))
-        z = (values.min() - P["xi"] - mean) / deviation
+        z = (values.min() - mean) / deviation
         return deviation * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))

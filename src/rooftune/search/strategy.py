@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rooftune.core.space import Config, ConfigError, Space
-from rooftune.search.model import Features, Model, P
+from rooftune.search.model import Features, Model
 
 Digits = tuple[int, ...]
 """A config as the position of each of its values."""
@@ -15,6 +15,7 @@ Digits = tuple[int, ...]
 LISTED_UP_TO = 30_000
 """A larger space is never listed: candidates are drawn from it."""
 
+_RANDOM_FIRST = 6
 _POOL = 2000
 _MOST_REMEMBERED = 200
 """The model's cost grows with the cube of the trials that it is fitted to."""
@@ -85,7 +86,7 @@ class Search:
         return list(filter(self._is_new, dict.fromkeys(drawn)))
 
     def _ranked(self, candidates: list[Digits]) -> Iterable[int]:
-        if len(self.costs) < P["first"] or not self.features.owners:
+        if len(self.costs) < _RANDOM_FIRST or not self.features.owners:
             return self.random.permutation(len(candidates))
         by_cost = sorted(self.costs, key=self.costs.__getitem__)
         half = _MOST_REMEMBERED // 2

@@ -121,7 +121,7 @@ def serve(connection: Connection) -> None:
                 connection.send(("compiling", ready))
                 continue
             except Exception as error:
-                seconds, fault = math.inf, describe_error(error)
+                seconds, fault = math.inf, describe_error(error).replace("CompilerError", "compiling failed")
             del queue[ready]
             sound = fault is None or bench.is_sound()
             connection.send(("trial", ready, seconds, fault, time.monotonic() - began, sound))

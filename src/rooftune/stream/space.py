@@ -58,8 +58,7 @@ def dot_programs(config: Any, gpu: Gpu, problem: Problem) -> int:
 
 
 def default(problem: Problem) -> dict[str, Any]:
-    """Large programs stream a little faster. Small ones spread a small array over more SMs."""
-    large = problem.elements * problem.dtype.itemsize >= 8 << 20
-    if problem.kind == "dot":
+    if problem.kind == "dot":  # large programs stream a little faster, and small ones spread over more SMs
+        large = problem.elements * problem.dtype.itemsize >= 8 << 20
         return {"warps": 16 if large else 4, "vectors": 2, "waves": 1}
-    return {"warps": 16 if large else 4, "vectors": 1}
+    return {"warps": 4, "vectors": 1}
