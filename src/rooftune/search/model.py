@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import ndtr
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import ConstantKernel, Matern, WhiteKernel
 
 _LENGTH, _NOISE, _SPREAD = 1.5, 0.02, 0.7
 """The prior: a feature's length scale, the noise's share of the variance, and how far their logarithms may stray."""
+_DARING = 0.7
 
 
 def _magnitude(value: Any) -> float | None:
@@ -34,7 +34,8 @@ def _columns(values: Sequence[Any]) -> np.ndarray:
     scale = np.log(numbers) if numbers.min() > 0 else numbers.argsort().argsort().astype(float)
     columns = [(scale - scale.min()) / np.ptp(scale)]
     if numbers.min() >= 1 and not (power_of_two := np.frexp(numbers)[0] == 0.5).all():
-        columns += [0.5 * trait for trait in (power_of_two, numbers % 32 == 0) if 0 < trait.sum() < len(numbers)]
+        traits = (0.5, power_of_two), (1.0, numbers % 32 == 0)
+        columns += [weight * trait for weight, trait in traits if 0 < trait.sum() < len(numbers)]
     return np.stack(columns, 1)
 
 
@@ -56,13 +57,14 @@ def warped(costs: np.ndarray) -> np.ndarray:
         return np.zeros(len(costs))
     best = costs[right].min()
     shifted = costs if best > 0 else costs - best + (np.ptp(costs[right]) or 1)
-    speed = np.where(right, (shifted[right].min() / shifted) ** 2, np.nan)
+    speed = np.where(right, shifted[right].min() / shifted, np.nan)
     values = -np.where(right, speed, np.quantile(speed[right], 0.25))
     return (values - values.mean()) / (values.std() or 1)
 
 
 class Model:
-    def __init__(self, dimensions: int) -> None:
+    def __init__(self, dimensions: int, random: np.random.Generator) -> None:
+        self.random = random
         self.kernel = ConstantKernel(1.0) * Matern(np.full(dimensions, _LENGTH), nu=2.5) + WhiteKernel(_NOISE)
         self.prior = self.kernel.theta
         self.learned_at = 0
@@ -78,10 +80,8 @@ class Model:
         found = minimize(posterior, theta, jac=True, method="L-BFGS-B", bounds=bounds, options={"maxiter": 8})
         return found.x, found.fun
 
-    def expected_gain(
-        self, tried: np.ndarray, costs: np.ndarray, pending: np.ndarray, candidates: np.ndarray
-    ) -> np.ndarray:
-        """How much each candidate may be expected to improve on the best so far."""
+    def guess(self, tried: np.ndarray, costs: np.ndarray, pending: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+        """A random guess at each candidate's warped cost. The less the model knows, the further the guess strays."""
         values, learn = warped(costs), len(costs) >= 1.15 * self.learned_at
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -93,5 +93,4 @@ class Model:
             process = GaussianProcessRegressor(self.kernel, optimizer=None).fit(tried, values)
         mean, deviation = process.predict(candidates, return_std=True)
         deviation = np.sqrt(np.maximum(deviation**2 - self.kernel.k2.noise_level, 1e-12))
-        z = (values.min() - mean) / deviation
-        return deviation * (z * ndtr(z) + np.exp(-z * z / 2) / math.sqrt(2 * math.pi))
+        return mean + _DARING * deviation * self.random.standard_normal(len(mean))

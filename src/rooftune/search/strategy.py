@@ -43,7 +43,7 @@ class Search:
             listed = filter(valid, space)
         self.listed = None if listed is None else list(map(self._digits, listed))
         self.features = Features(space.parameters)
-        self.model = Model(len(self.features.owners))
+        self.model = Model(len(self.features.owners), self.random)
 
     def _digits(self, config: Mapping[str, Any]) -> Digits:
         return tuple(
@@ -96,7 +96,7 @@ class Search:
             for group in (kept, [*self.pending], candidates)
         )
         costs = np.array([self.costs[digits] for digits in kept])
-        return np.argsort(-self.model.expected_gain(tried, costs, pending, untried))
+        return np.argsort(self.model.guess(tried, costs, pending, untried))
 
     def _next(self) -> Digits | None:
         if self.start:
