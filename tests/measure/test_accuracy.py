@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -90,3 +92,37 @@ def test_private_copies_keep_strides_alignment_and_overlap():
     copies[1][0] = -1
     assert copies[0][9, 4] == -1
     assert memory[50] == 50
+
+
+def test_a_reference_that_works_in_place_leaves_the_callers_array_alone():
+    def centred(x):
+        x -= x.max()
+        return x
+
+    x = np.arange(4.0)
+    assert verdict(lambda x, *, config: x - x.max(), centred, x).fault is None
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_dicts_match_by_key_and_a_python_float_has_its_inputs_precision():
+    def reference(x):
+        return {"low": x.min(), "sum": x.sum()}
+
+    x = torch.rand(1000)
+    assert verdict(lambda x, *, config: {"sum": x.sum().item(), "low": x.min()}, reference, x).fault is None
+    assert verdict(lambda x, *, config: {"sum": x.min(), "low": x.sum()}, reference, x).fault
+
+
+def test_a_config_cannot_narrow_the_output_or_leave_booleans_unwritten():
+    op = rooftune.op(space={"type": [torch.float32, torch.bfloat16]}, reference=lambda x: x)(
+        lambda x, *, config: x.to(config["type"], copy=True)
+    )
+    call = Call(torch.randn(99))
+    judge = Judge(op, call)
+    assert [bool(judge(Contender.of_op(op, call, config)).fault) for config in op.space] == [False, True]
+    assert verdict(lambda x, *, config: torch.empty_like(x, dtype=torch.bool), lambda x: x > 0, torch.ones(9)).fault
+
+
+def test_arrays_hidden_in_an_object_are_refused():
+    with pytest.raises(TypeError, match="SimpleNamespace holds arrays"):
+        verdict(lambda s, *, config: s.x, lambda s: s.x, SimpleNamespace(x=torch.ones(3)))

@@ -10,6 +10,7 @@ from support import relative_error, run_script
 
 import rooftune
 from rooftune import nufft
+from rooftune.core import store
 
 C64 = torch.complex64
 
@@ -224,3 +225,17 @@ def test_the_tile_kernels_compile_to_tensor_core_instructions(tmp_path):
     )
     kinds = ("HMMA", "DMMA", "HMMA")
     assert printed.splitlines() == [f"{name}_tiles {kind}" for kind in kinds for name in ("spread", "interpolate")]
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_tuned_config_is_taken_at_once_unless_the_coordinates_have_changed(kernels, changed):
+    (x,), data = uniform(1, 200), torch.randn(16, dtype=C64)
+    plan = nufft.Plan(2, 16, eps=0.1)
+    plan.setpts(x)
+    op, call = plan.as_op_call(data)
+    tuned = op.choose(call, {"upsampling": 3.0, "method": "tiles"}).config
+    store.save(op.entry(call, op.space.plain(tuned)))
+    if changed:
+        x[[3, 4]] = x[[4, 3]]
+    plan.take_tuned_config()
+    assert (plan.config == tuned) != changed

@@ -111,7 +111,7 @@ def test_what_cannot_be_tuned_gets_a_clear_error():
     with pytest.raises(TypeError, match=r"cannot be sent to a tuning worker.*lock"):
         rooftune.tune(locked, torch.ones(1))
     broken = rooftune.op(space={"n": [1]}, reference=lambda x: 1 / 0)(lambda x, *, config: x)
-    with pytest.raises(TuningError, match="reference: ZeroDivisionError"):
+    with pytest.raises(TuningError, match="ZeroDivisionError"):
         rooftune.tune(broken, torch.ones(1))
     with pytest.raises(ValueError, match="budget"):
         rooftune.tune(broken, torch.ones(1), budget=0)

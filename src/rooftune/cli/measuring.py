@@ -10,6 +10,7 @@ from rich.text import Text
 from rooftune.cli.common import ConfigText, Job, JsonFile, Patterns, Sizes, Targets, jobs, parse_config, show
 from rooftune.core import toolchain
 from rooftune.core.cache import clear_cache
+from rooftune.core.loading import UsageError, drawn_cases
 from rooftune.measure import record
 from rooftune.measure.benchmark import Result, measure
 from rooftune.measure.checker import Checked, check_without_gpu, run_checks, runs_on_cpu
@@ -18,15 +19,16 @@ from rooftune.measure.progress import Steps
 from rooftune.measure.table import plain_table, results_table
 
 
-def _measure_all(wanted: list[Job], config: dict[str, Any] | None, seconds: float) -> list[Result]:
+def _measure_all(wanted: list[Job], config: dict[str, Any] | None, seconds: float, extra: list[str]) -> list[Result]:
     results, skipped = [], []
     try:
         with Steps(sum(len(job.cases) for job in wanted)) as steps:
             for _, op, cases in wanted:
+                peers = [*extra, *(name for name, peer in op.peers.items() if not peer.optional)]
                 for name, make in cases.items():
                     steps.begin(f"{op.name} {name}")
                     try:
-                        results.append(measure(op, build(make), name, config, seconds))
+                        results.append(measure(op, build(make), name, config, seconds, peers))
                     except torch.OutOfMemoryError:
                         skipped.append(f"{op.name} {name} skipped: the case and its reference do not fit in GPU memory")
                     clear_cache()
@@ -45,11 +47,20 @@ def bench(
     size: Sizes = None,
     config: ConfigText = None,
     seconds: Annotated[float, typer.Option(min=0, help="Time to spend timing each case.")] = 1.0,
+    random: Annotated[int, typer.Option(min=0, help="Time this many random problems instead.")] = 0,
+    seed: Annotated[int, typer.Option(help="The seed of the random problems.")] = 0,
+    peer: Annotated[list[str] | None, typer.Option(help="Time this optional peer too, such as torch.compile.")] = None,
     list_cases: Annotated[bool, typer.Option("--list", help="List the cases and stop.")] = False,
     json: JsonFile = None,
 ) -> None:
     """Check each case, then time it beside its peers."""
     wanted, given = jobs(targets, case, size), parse_config(config)
+    if random:
+        wanted = [job._replace(cases=drawn_cases(job.op, random, seed)) for job in wanted if job.op.drawn]
+        if not wanted:
+            raise UsageError("--random needs an op that can draw problems, such as gemm")
+    for name in set(peer or ()) - {name for job in wanted for name in job.op.peers}:
+        raise UsageError(f"there is no peer named {name!r}")
     if list_cases:
         show(*(f"{job.op.name} {name}" for job in wanted for name in job.cases))
         return
@@ -58,9 +69,13 @@ def bench(
         untimed = [job for job in wanted if not runs_on_cpu(job.op, next(iter(job.cases.values())))]
         wanted = [job for job in wanted if job not in untimed]
 
-    results = _measure_all(wanted, given, seconds) if wanted else []
+    results = _measure_all(wanted, given, seconds, peer or []) if wanted else []
     checks = []
     if untimed:
+        if given is not None:
+            raise UsageError(
+                "--config says what to time, and there is no GPU here to time it on; try `rooftune explain`"
+            )
         show("There is no GPU here, so no kernel is timed. They are checked instead, as by `rooftune check`.")
         checks = _check([job._replace(cases=job.op.checks or job.cases) for job in untimed], configs=1)
     if json:

@@ -31,6 +31,8 @@ class Cost:
     flops: float = 0
     dtype: torch.dtype = torch.float32
     """The precision whose matrix rate is the roof for `flops`."""
+    slowdown: float = 1
+    """How many operations of that precision each one takes."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Peer:
     run: Callable[..., Any]
     needs: str | None = None
     """A module without which this peer is named and skipped."""
+    optional: bool = False
+    """Whether it is timed only on request, as it is slow to set up."""
     prepare: Callable[..., Any] | None = None
     """Takes the arguments and one of `settings` as `config=`. `run` gets its result as `prepared=`."""
     settings: Sequence[Mapping[str, Any]] = field(default=({},))

@@ -2,6 +2,7 @@
 
 import fnmatch
 import importlib.util
+import random
 import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -68,3 +69,10 @@ def select_cases(
         except ValueError as error:
             raise UsageError(f"size {size!r} does not suit {op.name}: {error}") from None
     return cases
+
+
+def drawn_cases(op: Op, count: int, seed: int) -> dict[str, Callable[[], Any]]:
+    """Random cases, each named by its size, so that `--size` can repeat it."""
+    assert op.drawn is not None and op.sized is not None
+    generator = random.Random(seed)
+    return {f"random/{size}": op.sized(size) for size in (op.drawn(generator) for _ in range(count))}

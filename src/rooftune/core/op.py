@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from pathlib import Path
+from random import Random
 from typing import Any, Literal, NamedTuple
 
 from rooftune.core import arrays, lookup, store, toolchain
@@ -23,6 +24,7 @@ on_missing_entry: ContextVar[Callable[["Op", Call], None] | None] = ContextVar("
 """Called when a problem has no tuned entry, and may store one. `tuning()` sets it."""
 
 registry: dict[str, "Op"] = {}
+"""The built-in ops."""
 
 
 class Choice(NamedTuple):
@@ -53,6 +55,7 @@ class Op:
         cases: Cases | None = None,
         checks: Cases | None = None,
         sized: Callable[[str], Callable[[], Any]] | None = None,
+        drawn: Callable[[Random], str] | None = None,
         prepare: Callable[..., Any] | None = None,
         parts: Callable[..., Mapping[str, Part]] | None = None,
         clock: Literal["device", "wall"] = "device",
@@ -64,7 +67,7 @@ class Op:
         self.name = name or function.__name__
         self.space = Space(space, constraints)
         self.reference, self.default, self.problem, self.key = reference, default, problem, key
-        self.cost, self.tolerance, self.sized = cost, tolerance, sized
+        self.cost, self.tolerance, self.sized, self.drawn = cost, tolerance, sized, drawn
         self.prepare, self.parts, self.clock, self.folder = prepare, parts, clock, folder
         self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
         self.peers = {label: peer if isinstance(peer, Peer) else Peer(peer) for label, peer in (peers or {}).items()}
@@ -72,12 +75,17 @@ class Op:
         self.signature = inspect.signature(function)
         self._chosen: Cache[Any, Config] = Cache(1024)
         self._check_declaration()
-        registry[self.name] = self
+        if folder:
+            registry[self.name] = self
+        elif self.name in registry:
+            raise ValueError(f"{self.name} is the name of a built-in op; give this one another with name=")
 
     def _check_declaration(self) -> None:
         parameters = self.signature.parameters
         if "config" not in parameters:
             raise TypeError(f"{self.name} must take a keyword argument named config")
+        if next(iter(parameters)) == "self":
+            raise TypeError(f"{self.name} is a method; declare a plain function as the op, and call it from the method")
         for name in self.mutates:
             if name not in parameters:
                 raise TypeError(f"mutates names {name!r}, which is not a parameter of {self.name}")
@@ -142,12 +150,18 @@ class Op:
     @functools.cached_property
     def digest(self) -> str:
         """Changes when the op's source does."""
-        return source_digest(self.folder or self.function, self.prepare if self.folder is None else None)
+        code = [value for values in self.space.parameters.values() for value in values]
+        return source_digest(self.folder) if self.folder else source_digest(self.function, self.prepare, code)
 
     def entry(self, call: Call, config: Mapping[str, Any]) -> store.Entry:
         """The entry that would hold this config for this call, on this card and toolchain."""
         gpu = gpu_of(arrays.device_of(call))
-        problem = str(self.describe(call).to(self.key))
+        described = self.describe(call)
+        if self.key is default_key and self.problem is None:  # f(x), f(x=x) and f(x, n=3) may be the same call
+            bound = self.signature.bind_partial(*call.args, **call.kwargs)
+            bound.apply_defaults()
+            described = Call(*(value for name, value in bound.arguments.items() if name not in ("config", "prepared")))
+        problem = str(described.to(self.key))
         return store.Entry(self.name, problem, gpu.name if gpu else "CPU", dict(config), toolchain.VERSION)
 
     @property

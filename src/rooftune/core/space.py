@@ -72,6 +72,10 @@ class Space:
             self.parameters[name] = tuple(dict.fromkeys(map(_frozen, values)))
             if not self.parameters[name]:
                 raise ValueError(f"space[{name!r}] has no values")
+            if len({repr(plain(value)) for value in self.parameters[name]}) < len(self.parameters[name]):
+                raise ValueError(
+                    f"space[{name!r}] has values with the same name, which a stored config could not tell apart"
+                )
         constraints = constraints or {}
         if not isinstance(constraints, Mapping) or not all(map(callable, constraints.values())):
             raise TypeError('constraints must map each reason to a test, as in {"why": lambda config: ...}')

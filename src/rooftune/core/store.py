@@ -40,7 +40,7 @@ class Entry:
 
     @property
     def key(self) -> tuple[str, ...]:
-        return self.op, self.problem, self.gpu, self.triton
+        return self.op, self.problem, self.gpu, self.triton, self.source
 
 
 Table = dict[tuple[str, str], list[Entry]]

@@ -106,6 +106,11 @@ class Launched:
     gluon: bool
 
 
+class Launches(list[Launched]):
+    attempted = False
+    """Whether any kernel was launched, even one that then failed to compile."""
+
+
 @dataclass(frozen=True)
 class Resources:
     """What the machine code of one kernel uses."""
@@ -143,18 +148,19 @@ def recording() -> bool:
 
 
 @contextmanager
-def record_launches(compile_for: Gpu | None = None) -> Iterator[list[Launched]]:
+def record_launches(compile_for: Gpu | None = None) -> Iterator[Launches]:
     """Collect every Triton launch made inside, in any thread.
 
     With `compile_for`, CPU arrays take that card's paths, and kernels are compiled for it and not run.
     """
-    launches: list[Launched] = []
+    launches = Launches()
     if not INSTALLED:
         yield launches
         return
     run = triton.JITFunction.run
 
     def run_and_record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+        launches.attempted = True
         compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
         if not warmup:
             if callable(grid):

@@ -16,9 +16,9 @@ from rooftune.core.cache import Cache
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import current_device, current_stream
 
-COUNTER_BYTES = 1 << 10
+COUNTER_BYTES = 1 << 12
 """The workspace starts with int32 counters. They are zero at each launch, and the kernel leaves them zero."""
-SCRATCH_BYTES = 1 << 17
+SCRATCH_BYTES = 1 << 20
 """After the counters comes scratch with no known content."""
 
 _RELAXED_CAPTURE = 2
@@ -64,6 +64,7 @@ def workspace(gpu: Gpu) -> torch.Tensor:
     key = (index, stream, capture_id(index), threading.get_ident() if stream == _PER_THREAD_STREAM else 0)
     memory = _workspaces.get(key)
     if memory is None:
-        memory = torch.zeros(COUNTER_BYTES + SCRATCH_BYTES, dtype=torch.uint8, device=gpu.device)
+        memory = torch.empty(COUNTER_BYTES + SCRATCH_BYTES, dtype=torch.uint8, device=gpu.device)
+        memory[:COUNTER_BYTES].zero_()
         _workspaces.put(key, memory)
     return memory

@@ -1,20 +1,29 @@
 """Is a result right? Each trial runs on private copies, into poisoned outputs, against the reference."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from rooftune.core.arrays import as_tensor, is_array
 from rooftune.core.declaration import Call, Expected
+from rooftune.core.loading import UsageError
 from rooftune.core.op import Op
 from rooftune.core.views import overlaps
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import Fences, arrays_in, poison, poisoned_allocations, private_copy, widened
+from rooftune.measure.inputs import (
+    Fences,
+    arrays_in,
+    poison,
+    poisoned_allocations,
+    private_copy,
+    refuse_hidden_arrays,
+    widened,
+)
 
 OUTLIER = 16
 """One element may be off by this many tolerances of its own size plus the typical element's."""
@@ -48,7 +57,9 @@ def compare(result: torch.Tensor, expected: Expected, tolerance: float | None) -
         return Verdict(wrong / max(1, result.numel()), f"has {wrong} wrong elements" if wrong else None)
     facts = torch.finfo(result.dtype)
     if tolerance is None:
-        tolerance = DEFAULT_TOLERANCES.get(result.dtype.to_real(), 2 * facts.eps)
+        tolerance = DEFAULT_TOLERANCES.get(result.real.dtype, 2 * facts.eps)
+    if result.element_size() == 1:  # float8 has little arithmetic of its own
+        result = result.float()
     if result.numel() == 0:
         return Verdict(0)
 
@@ -73,6 +84,13 @@ def compare(result: torch.Tensor, expected: Expected, tolerance: float | None) -
     return Verdict(error, f"has {outliers} elements far from the reference" if outliers else None)
 
 
+def _leaves(value: Any) -> list[Any]:
+    """A nest's values, a dict's in the order of its keys."""
+    if isinstance(value, Mapping):
+        value = [value[key] for key in sorted(value, key=str)]
+    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, tuple | list) else [value]
+
+
 def _same_bits(x: Any, y: Any) -> bool:
     x, y = _tensor(x), _tensor(y)
     return torch.equal(x, y) or bool(((x == y) | (x.isnan() & y.isnan())).all())
@@ -83,6 +101,10 @@ class Judge:
 
     def __init__(self, op: Op, call: Call) -> None:
         self.op, self.call = op, call
+        if not op.folder:
+            refuse_hidden_arrays(call)
+        self.dtypes: list[torch.dtype] | None = None
+        """Those of the first config's outputs. A config must not buy speed, and tolerance, with a narrower type."""
         self.tolerance = op.describe(call).to(op.tolerance) if callable(op.tolerance) else op.tolerance
         self.expected = self._reference(())
         # An argument is a pure output, and can be poisoned, if the reference gives the same when it is.
@@ -106,15 +128,24 @@ class Judge:
     def _outputs(self, returned: Any, call: Call) -> list[Any]:
         """What a function returned, then the arguments that it wrote to."""
         written = self._written(call)
-        results = [x for x in tree_leaves(returned) if is_array(x) or isinstance(x, Expected | Number)]
+        results = [x for x in _leaves(returned) if is_array(x) or isinstance(x, Expected | Number)]
         return [x for x in results if not any(x is other for other in written)] + written
 
     def _reference(self, poisoned: tuple[int, ...]) -> list[Expected]:
-        wide = widened(self.call, self._written(self.call))
+        written = self._written(self.call)
+        untouched = [x for x in arrays_in(self.call) if self.op.folder and not any(x is other for other in written)]
+        wide = widened(self.call, untouched)
         for place in poisoned:
             poison(self._written(wide)[place])
         before = [_tensor(array).clone() for array in self._written(wide)]
-        outputs = self._outputs(wide.to(self.op.reference), wide)
+        try:
+            outputs = self._outputs(wide.to(self.op.reference), wide)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"the reference of {self.op.name}, given float64 arrays, raised {type(error).__name__}: {error}"
+            ) from error
         if len(outputs) > len(before) > 0 and all(map(_same_bits, before, self._written(wide))):
             outputs = outputs[: -len(before)]  # it returned the new values in place of writing them
         if not outputs:
@@ -129,19 +160,30 @@ class Judge:
             poison(written[place])
         with poisoned_allocations(fences):
             outputs = self._outputs(contender.once(trial), trial)
-        if len(outputs) == len(self.expected) + len(written):
+        if self._trespassed(trial):
+            return Verdict(math.inf, "it changed an argument that mutates= does not name")
+        if contender.is_peer and len(outputs) == len(self.expected) + len(written):
             outputs = outputs[: len(self.expected)]  # a peer may return the new values, as a reference may
         if len(outputs) != len(self.expected):
             hint = "; name the arguments that it writes to in mutates=" if not outputs else ""
             return Verdict(math.inf, f"it gave {len(outputs)} outputs, and the reference {len(self.expected)}{hint}")
-        verdicts = [compare(_tensor(x), y, self.tolerance) for x, y in zip(outputs, self.expected, strict=True)]
+        outputs = [self._as_tensor(x) for x in outputs]
+        if not contender.is_peer:
+            self.dtypes = self.dtypes or [x.dtype for x in outputs]
+            if self.dtypes != [x.dtype for x in outputs]:
+                return Verdict(math.inf, f"it gave {[x.dtype for x in outputs]}, and the first config {self.dtypes}")
+        verdicts = [compare(x, y, self.tolerance) for x, y in zip(outputs, self.expected, strict=True)]
         error = max(verdict.error for verdict in verdicts)
         for number, verdict in enumerate(verdicts, 1):
             if verdict.fault:
                 return Verdict(error, f"{'the output' if len(verdicts) == 1 else f'output {number}'} {verdict.fault}")
-        if not fences.intact():
-            return Verdict(error, "it wrote outside an array")
-        return Verdict(error, "it changed an argument that mutates= does not name" if self._trespassed(trial) else None)
+        return Verdict(error, None if fences.intact() else "it wrote outside an array")
+
+    def _as_tensor(self, output: Any) -> torch.Tensor:
+        """A Python float is no more precise than the arrays that it came from."""
+        types = [x.dtype for x in map(as_tensor, arrays_in(self.call)) if x.is_floating_point()]
+        narrow = type(output) is float and any(dtype != torch.float64 for dtype in types)
+        return _tensor(output).float() if narrow else _tensor(output)
 
     def _trespassed(self, trial: Call) -> bool:
         written = [as_tensor(array) for array in self._written(trial)]

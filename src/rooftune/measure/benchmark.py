@@ -2,7 +2,7 @@
 
 import importlib.util
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -123,13 +123,29 @@ def _best_setting(
 
 
 def measure(
-    op: Op, call: Call, case: str = "", config: Mapping[str, Any] | None = None, seconds: float = 1, peers: bool = True
+    op: Op,
+    call: Call,
+    case: str = "",
+    config: Mapping[str, Any] | None = None,
+    seconds: float = 1,
+    peers: Collection[str] | None = None,
 ) -> Result:
-    """Check one call, and time it and its peers for about this long."""
+    """Check one call, and time it and these peers (by default, those that are not optional) for about this long."""
     token = on_missing_entry.set(None)
     try:
         with torch.no_grad():
-            return _measure(op, call, case, config, seconds, op.peers if peers else {})
+            return _measure(
+                op,
+                call,
+                case,
+                config,
+                seconds,
+                {
+                    name: peer
+                    for name, peer in op.peers.items()
+                    if (not peer.optional if peers is None else name in peers)
+                },
+            )
     finally:
         on_missing_entry.reset(token)
 

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from rooftune.core.op import Op
 from rooftune.core.space import Config
 from rooftune.measure.accuracy import Judge
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import build, private_copy
+from rooftune.measure.inputs import CaseError, build, private_copy
 
 Cases = Mapping[str, Callable[[], Any]]
 
@@ -75,7 +76,7 @@ def run_checks(op: Op, cases: Cases, count: int, how: str = "ran") -> Iterator[C
             yield checked
 
 
-def _compile(op: Op, name: str, case: Callable[[], Any], count: int) -> tuple[list[Checked], list[toolchain.Launched]]:
+def _compile(op: Op, name: str, case: Callable[[], Any], count: int) -> tuple[list[Checked], toolchain.Launches]:
     checks = []
     with toolchain.record_launches(compile_for=H100) as launches:
         call = build(case)
@@ -94,9 +95,11 @@ def runs_on_cpu(op: Op, case: Callable[[], Any]) -> bool:
         return False
     try:
         checks, launches = _compile(op, "", case, 1)
-    except (AssertionError, ImportError, RuntimeError):  # the case itself asks for a GPU
-        return False
-    return not launches and checks[0].fault is None
+    except CaseError as error:
+        if error.needs_gpu:
+            return False
+        raise
+    return not launches.attempted and not re.search("cuda|cupy", checks[0].fault or "", re.IGNORECASE)
 
 
 def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator[Checked]:
@@ -105,10 +108,12 @@ def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator
     for name, case in cases.items():
         try:
             checks, launches = _compile(op, name, case, count)
-        except (AssertionError, ImportError, RuntimeError) as error:
+        except CaseError as error:
+            if not error.needs_gpu:
+                raise
             yield Checked(op.name, name, {}, "skipped", note=f"the case needs a GPU ({describe_error(error)})")
             continue
-        if not launches and not any(checked.fault for checked in checks):
+        if not (launches.attempted or op.folder):
             yield from run_checks(op, {name: case}, count)
             continue
         if max((launch.programs for launch in launches), default=0) > MOST_INTERPRETED_PROGRAMS:

@@ -15,6 +15,7 @@ class Contender:
     run: Callable[..., Any]
     prepare: Callable[..., Any] | None = None
     parts: Callable[..., Mapping[str, Part]] | None = None
+    is_peer: bool = False
 
     @classmethod
     def of_op(cls, op: Op, call: Call, config: Mapping[str, Any] | None) -> "Contender":
@@ -27,7 +28,7 @@ class Contender:
 
     @classmethod
     def of_peer(cls, peer: Peer, setting: Mapping[str, Any]) -> "Contender":
-        return cls(peer.run, peer.prepare and functools.partial(peer.prepare, config=setting), peer.parts)
+        return cls(peer.run, peer.prepare and functools.partial(peer.prepare, config=setting), peer.parts, is_peer=True)
 
     def once(self, call: Call) -> Any:
         return call.to(self.run, prepared=call.to(self.prepare)) if self.prepare else call.to(self.run)

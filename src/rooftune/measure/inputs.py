@@ -1,6 +1,7 @@
 """The arguments of a trial: built from a case, copied, widened and poisoned."""
 
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +17,14 @@ from torch.utils._pytree import tree_leaves, tree_map
 from rooftune.core.arrays import as_kind, as_tensor, is_array, kind_of
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import default_device
+from rooftune.core.loading import UsageError
 from rooftune.core.views import extent_bytes
+
+
+class CaseError(UsageError):
+    @property
+    def needs_gpu(self) -> bool:
+        return bool(re.search("cuda|cupy|nvidia|gpu", str(self), re.IGNORECASE))
 
 
 def build(case: Callable[[], Any], seed: int = 0) -> Call:
@@ -24,13 +32,33 @@ def build(case: Callable[[], Any], seed: int = 0) -> Call:
     device = default_device()
     with torch.random.fork_rng([device.index] if device.type == "cuda" else []), device:
         torch.manual_seed(seed)
-        made = case()
+        try:
+            made = case()
+        except (torch.OutOfMemoryError, UsageError):
+            raise
+        except Exception as error:
+            raise CaseError(f"a case could not be built: {type(error).__name__}: {error}") from error
     return made if isinstance(made, Call) else Call(*made) if isinstance(made, tuple) else Call(made)
 
 
 def arrays_in(value: Any) -> list[Any]:
     """Every array in a call or a nest of tuples, lists and dicts."""
     return list(filter(is_array, tree_leaves((value.args, value.kwargs) if isinstance(value, Call) else value)))
+
+
+def refuse_hidden_arrays(call: Call) -> None:
+    """An array inside some other object could not be copied or poisoned, so trials would share it."""
+    for value in tree_leaves((call.args, call.kwargs)):
+        fields = (
+            {}
+            if is_array(value) or (callable(value) and not isinstance(value, torch.nn.Module))
+            else getattr(value, "__dict__", {})
+        )
+        if arrays_in([*fields.values(), *(getattr(value, name, None) for name in getattr(value, "__slots__", ()))]):
+            raise TypeError(
+                f"an argument of type {type(value).__name__} holds arrays. To be checked or tuned, an op must take "
+                "its arrays as arguments, or in tuples, lists and dicts."
+            )
 
 
 def map_arrays(function: Callable[[Any], Any], call: Call) -> Call:
@@ -129,15 +157,15 @@ def private_copy(call: Call, fences: Fences | None = None) -> Call:
     return Snapshot.of(call).restore(fences)
 
 
-def widened(call: Call, written: list[Any]) -> Call:
-    """The call in double precision, for a reference. Arrays that are not copied must not be in `written`."""
+def widened(call: Call, shared: list[Any]) -> Call:
+    """The call in double precision, for a reference. Every array is a copy, unless it is in `shared`."""
     made: dict[int, Any] = {}
 
     def widen(array: Any) -> Any:
         if id(array) not in made and kind_of(array) != "jax":
             tensor = as_tensor(array).detach()
             wide = torch.complex128 if tensor.is_complex() else torch.float64 if tensor.is_floating_point() else None
-            tensor = tensor.to(wide or tensor.dtype, copy=any(array is other for other in written))
+            tensor = tensor.to(wide or tensor.dtype, copy=not any(array is other for other in shared))
             made[id(array)] = as_kind(tensor, kind_of(array))
         return made.get(id(array), array)
 
@@ -148,8 +176,15 @@ def poison(array: Any) -> Any:
     """Fill an array with NaN, or with a pattern of bits that no right answer is likely to hold."""
     if isinstance(array, torch.Tensor):
         inexact = array.is_floating_point() or array.is_complex()
-        array.detach().fill_(math.nan if inexact else 1 if array.dtype == torch.bool else 0x55)
-    elif array.dtype.kind in "fciub":
+        stripes = (
+            torch.arange(array.numel(), device=array.device).view(array.shape) % 2
+            if array.dtype == torch.bool
+            else None
+        )
+        array.detach().copy_(stripes) if stripes is not None else array.detach().fill_(math.nan if inexact else 0x55)
+    elif array.dtype.kind == "b":
+        array.flat[::2], array.flat[1::2] = False, True
+    elif array.dtype.kind in "fciu":
         array[...] = math.nan if array.dtype.kind in "fc" else 0x55
     return array
 

@@ -36,4 +36,6 @@ class Roof(NamedTuple):
 
 def roof(cost: Cost, gpu: Gpu) -> Roof:
     memory = Roof(cost.bytes / bandwidth(gpu) if cost.bytes else 0, "memory")
-    return max(memory, Roof(cost.flops / matrix_rate(gpu, cost.dtype) if cost.flops else 0, "arithmetic"))
+    return max(
+        memory, Roof(cost.flops * cost.slowdown / matrix_rate(gpu, cost.dtype) if cost.flops else 0, "arithmetic")
+    )

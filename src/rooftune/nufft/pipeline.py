@@ -95,6 +95,22 @@ class Pipeline:
             points, (before, self._factors[1].make(targets, [sign * span.centre for span in given.spans], bands))
         )
 
+    def holds(self, placed: Placed, given: PointSet) -> bool:
+        """Whether `placed` is what these coordinates give now. The order within a bin varies from sort to sort."""
+
+        def fingerprint(placed: Placed) -> list[int]:
+            found = []
+            for stage, parts in zip(self.stages, placed.points, strict=True):
+                for sorter, (records, _) in zip(stage.sorters.values(), parts, strict=True):
+                    words = records.view(torch.int32).view(sorter.layout.count, -1)
+                    mixed = torch.arange(len(words), device=self.device) * (not sorter.layout.sorted)
+                    for column in words.T:
+                        mixed = (mixed ^ mixed >> 29) * 0x2545F4914F6CDD1D + column
+                    found.append(int((mixed * mixed).sum()))
+            return found
+
+        return fingerprint(placed) == fingerprint(self.set_points(given, check=False, reuse=None))
+
     def steps(self, transforms: int) -> dict[str, Step]:
         """The named steps for a group of this many transforms."""
         steps = self._steps.get(transforms)

@@ -18,10 +18,12 @@ _NOTHING = nullcontext()
 
 
 def _stream_handle(stream: Any) -> int:
-    """From a number, a ctypes pointer, or a stream of PyTorch, CuPy, PyCUDA or Numba."""
+    """From a number, a ctypes pointer, or a stream of PyTorch, CuPy, PyCUDA or Numba. 0 means none was given."""
+    if stream is None or isinstance(stream, int):
+        return stream or 0
     for name in ("cuda_stream", "ptr", "handle", "value"):
         stream = getattr(stream, name, stream)
-    return int(stream or 0)
+    return int(stream or 1)  # CUDA's other handle for the default stream
 
 
 class Plan:
@@ -57,7 +59,7 @@ class Plan:
         self._problem = make_problem(nufft_type, n_modes, n_trans, eps, isign, dtype, options)
         self._device_id, self._stream, self._stream_owner = (
             gpu_device_id,
-            gpu_stream and _stream_handle(gpu_stream),
+            _stream_handle(gpu_stream),
             gpu_stream,
         )
         self._transform = Transform(config)

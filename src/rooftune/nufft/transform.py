@@ -75,7 +75,9 @@ class Transform:
         self._on_cpu: CpuTransform | None = None
         self._streams: list[int] = []
         """Where the placed points have been used: first the stream that wrote them."""
-        self._in_graphs: list[Placed] = []
+        self._in_graphs: dict[tuple[Problem, Config], Placed] = {}
+        self._kept: dict[int, Tensor] = {}
+        """All memory that some graph reads."""
 
     @property
     def config(self) -> Config | None:
@@ -89,10 +91,10 @@ class Transform:
         else:
             pipeline, capturing = _pipeline(given, self.wanted_config), capture_id(gpu.index)
             # The same memory serves again, so that a captured `execute` sees the new points.
-            old = self.pipeline
-            reuse = self.placed if old and (old.problem, old.config) == (pipeline.problem, pipeline.config) else None
+            old, same = self.pipeline, (pipeline.problem, pipeline.config)
+            reuse = self.placed if old and (old.problem, old.config) == same else self._in_graphs.get(same)
             stream = current_stream(gpu.index) if gpu.index >= 0 else 0
-            if reuse and not capturing and self._streams != [stream]:
+            if reuse and reuse is self.placed and not capturing and self._streams != [stream]:
                 self._follow(self._streams, given.device)
             self.placed = pipeline.set_points(given, check and not capturing, reuse)
             self._on_cpu, self.pipeline, self._streams = None, pipeline, [stream]
@@ -104,13 +106,12 @@ class Transform:
         return self
 
     def take_tuned_config(self) -> None:
-        """Sort the points again under the config that is stored now, unless the caller's arrays have changed."""
-        if self.given is None or self.wanted_config is not None or self.given.problem.spread_only:
+        """Sort the points again under the config that is stored now, unless the caller's arrays have changed since."""
+        given, pipeline, placed = self.given, self.pipeline, self.placed
+        if given is None or pipeline is None or placed is None or self.wanted_config is not None:
             return
-        data, other = random_data(self.given), Transform().set_points(self.given, check=False)
-        old, new = self.execute(data), other.execute(data)
-        if torch.linalg.vector_norm(new - old) <= 20 * self.given.problem.eps * torch.linalg.vector_norm(old):
-            self.pipeline, self.placed, self._streams = other.pipeline, other.placed, other._streams
+        if not self._in_graphs and pipeline.holds(placed, given):  # a graph goes on using the old config's memory
+            self.set_points(given, check=False)
 
     def _follow(self, streams: list[int], device: torch.device) -> None:
         """Order the current stream after these, and tell the allocator that it uses the placed points."""
@@ -124,8 +125,8 @@ class Transform:
     def _keep_for_graph(self) -> None:
         assert self.placed is not None and self.pipeline is not None
         _captured_pipelines.add(self.pipeline)
-        if not any(placed is self.placed for placed in self._in_graphs):
-            self._in_graphs.append(self.placed)
+        self._in_graphs[self.pipeline.problem, self.pipeline.config] = self.placed
+        self._kept |= {id(tensor): tensor for tensor in self.placed.tensors()}
 
     def execute(self, data: Tensor, out: Tensor | None = None) -> Tensor:
         given = self.given

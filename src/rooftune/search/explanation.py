@@ -127,7 +127,7 @@ def explain_call(op: Op, call: Call, config: Mapping[str, Any] | None = None) ->
     if gpu or not (kernels or op.folder):
         found.config, found.source = op.choose(call, config)  # CPU code is tuned for the CPU, not for a pretended card
         found.importance = _importance(op, call)
-        result = measure(op, call, config=config, seconds=0.2, peers=False)
+        result = measure(op, call, config=config, seconds=0.2, peers=())
         found.seconds = result.seconds
         if result.fault:
             found.notes.append(f"The result is WRONG, so it has no time: {result.fault}")

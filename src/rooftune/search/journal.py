@@ -24,6 +24,11 @@ class Trial:
     fault: str | None = None
     """Why the config was dropped, if it was."""
 
+    @property
+    def may_pass_later(self) -> bool:
+        """Whether it failed for lack of memory or time, which says little about another run."""
+        return any(cause in (self.fault or "") for cause in ("OutOfMemory", "MemoryError", "did not finish"))
+
 
 def folder(op_name: str = "") -> Path:
     return store.home() / "trials" / (op_name and hashlib.sha256(op_name.encode()).hexdigest()[:8])

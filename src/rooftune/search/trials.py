@@ -20,6 +20,10 @@ class TuningError(RuntimeError):
     """A search that could not be carried out, or in which no config was right."""
 
 
+class WorkerError(TuningError):
+    """The worker could not be set up, as when the GPU has no room for its copies."""
+
+
 def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -43,7 +47,7 @@ class Trials:
                 self.worker.stop()
                 if time.monotonic() < deadline:
                     cause = details[0] if details else f"no answer in {PATIENCE:.0f} s"
-                    raise TuningError(f"a worker could not load {self.op.name} and work out its reference: {cause}")
+                    raise WorkerError(f"a worker could not load {self.op.name} and work out its reference: {cause}")
         return self.loaded
 
     def _replace(self) -> None:
@@ -119,7 +123,9 @@ class Trials:
         kind, *details = self.worker.receive(PATIENCE + seconds)
         if kind != "times":
             self._replace()
-            raise TuningError(
-                f"the finalists of {self.op.name} failed their race: {details[0] if details else 'a hang'}"
-            )
+            if len(configs) == 1:
+                return {configs[0]: f"it failed: {details[0] if details else 'it did not finish'}"}
+            # Find the culprit by running each alone. If none fails again, the last one is blamed.
+            faults = {c: x for config in configs for c, x in self.race([config], seconds).items() if isinstance(x, str)}
+            return {**(faults or {configs[-1]: "the race failed while it was among the finalists"})}
         return {self.op.space[number]: outcome for number, outcome in details[0].items()}

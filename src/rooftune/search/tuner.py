@@ -31,7 +31,7 @@ from rooftune.measure.timer import Samples
 from rooftune.search import transport
 from rooftune.search.journal import Journal, Trial
 from rooftune.search.supervisor import Worker
-from rooftune.search.trials import Trials, TuningError
+from rooftune.search.trials import Trials, TuningError, WorkerError
 
 DEFAULT_BUDGET = 30.0
 FINALISTS = 3
@@ -112,7 +112,7 @@ def _search(
     def valid(config: Config) -> bool:
         return op.refusal(config, described) is None
 
-    known = {trial.config: trial for trial in journal.read() if valid(trial.config)}
+    known = {trial.config: trial for trial in journal.read() if valid(trial.config) and not trial.may_pass_later}
     right: dict[Config, float] = {}
     """Only what was checked on this call's data can win."""
     earlier = sorted((config for config in known if not known[config].fault), key=lambda config: known[config].seconds)
@@ -143,7 +143,7 @@ def _search(
 
     samples: dict[Config, Samples] = {}
     while right and not samples:
-        finalists = {*sorted(right, key=right.__getitem__)[:FINALISTS], *({default} & right.keys())}
+        finalists = dict.fromkeys([*({default} & right.keys()), *sorted(right, key=right.__getitem__)[:FINALISTS]])
         for config, outcome in trials.race(list(finalists), race_seconds).items():
             if isinstance(outcome, str):
                 note(Trial(config, fault=f"when checked again, {outcome}"))
@@ -180,6 +180,7 @@ def tune_call(op: Op, call: Call, budget: float, worker: Worker, report: Callabl
         raise ValueError(f"{op.name} runs no kernel of its own on CPU arrays, so there is nothing to tune")
     if gpu and capture_id(gpu.index):
         raise RuntimeError("nothing can be tuned during CUDA graph capture")
+    vars(op).pop("digest", None)  # in a notebook, a helper may have been defined again
     token = on_missing_entry.set(None)
     try:
         with tempfile.TemporaryDirectory(prefix="rooftune-") as folder:
@@ -221,12 +222,12 @@ def tuning(budget: float = DEFAULT_BUDGET) -> Iterator[None]:
     met = set()
 
     def tune_once(op: Op, call: Call) -> None:
-        key = op.entry(call, {}).key
+        key = *op.entry(call, {}).key, op.digest
         if key not in met and (not op.folder or gpu_of(device_of(call))):
             met.add(key)
             try:
                 _tune_with_progress(op, call, budget, worker)
-            except torch.OutOfMemoryError as error:
+            except (torch.OutOfMemoryError, WorkerError) as error:
                 warnings.warn(f"{op.name} {key[1]} was not tuned: {error}", stacklevel=2)
 
     with Worker() as worker:

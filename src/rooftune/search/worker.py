@@ -80,6 +80,7 @@ class Bench:
     def race(self, numbers: list[int], seconds: float) -> dict[int, Samples | str]:
         """Each config's samples or, as a race between threads may show only now and then, its fault."""
         samples = race({number: self._timed(number) for number in numbers}, self.device, seconds, least_rounds=12)
+        self.judge.dtypes = None  # the default comes first
         return {number: self.judge(self._contender(number)).fault or samples[number] for number in numbers}
 
 
