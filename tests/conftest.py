@@ -25,6 +25,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-config", action="store_true", help="run all of matmul's configs instead of a sample")
+
+
 def pytest_runtest_setup(item):
     marks = {mark.name for mark in item.iter_markers()}
     if marks & {"gpu", "hopper", "huge"} and not HAS_GPU:

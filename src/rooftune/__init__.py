@@ -9,7 +9,7 @@ from rooftune.core.declaration import Call, Cost, Expected, Part, Peer
 from rooftune.core.lookup import freeze
 from rooftune.core.op import Op, op
 from rooftune.core.space import ConfigError
-from rooftune.gemm import matmul
+from rooftune.gemm import grouped_matmul, matmul
 
 if TYPE_CHECKING:
     from rooftune.measure.benchmark import bench
@@ -29,6 +29,7 @@ __all__ = [
     "clear_cache",
     "explain",
     "freeze",
+    "grouped_matmul",
     "matmul",
     "nufft",
     "op",

@@ -1,3 +1,5 @@
+import random
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -25,7 +27,7 @@ def half(*shape):
 @pytest.mark.parametrize("dtype", ["fp16", "bf16", "fp32", "fp64"])
 @pytest.mark.parametrize("size", ["136x264x72", "33x470x9", "3x72x40x136"])
 def test_layouts(device, size, dtype, layout):
-    assert_product(*sized(f"{size}:{dtype}:{layout}")())
+    assert_product(*sized(f"{size}:{dtype}:{layout}")().args)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +138,7 @@ def test_half_precision_accumulates_in_float32(device):
         (torch.ones(2, 2), torch.ones(2, 2, device="meta"), {}, ValueError, "one device"),
         (torch.ones(2, 2), None, {"config": {"stages": 7}}, rooftune.ConfigError, "must be one of"),
         (torch.ones(2, 2), None, {"config": {"blok": 1}}, rooftune.ConfigError, "unknown parameter 'blok'"),
-        (torch.ones(2, 2), None, {"config": {"method": "hopper"}}, rooftune.ConfigError, "float16 and bfloat16"),
+        (torch.ones(2, 2), None, {"config": {"method": "hopper"}}, rooftune.ConfigError, "from K = 128 on"),
     ],
 )
 def test_bad_input_gets_a_clear_error(a, b, options, error, message):
@@ -144,36 +146,28 @@ def test_bad_input_gets_a_clear_error(a, b, options, error, message):
         rooftune.matmul(a, a if b is None else b, **options)
 
 
-def test_gradients_are_not_dropped_in_silence(device):
-    a = half(16, 16).requires_grad_()
-    with torch.no_grad():
-        assert_product(a, a)
-    with pytest.raises(RuntimeError, match="not differentiable"):
-        rooftune.matmul(a, a)
-
-
 @pytest.mark.hopper
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
 def test_hopper_takes_all_four_layouts_over_several_waves(device, layout):
-    a, b = sized(f"4104x2056x520:{layout}")()
-    assert OP.choose(rooftune.Call(a, b)).config["method"] == "hopper"
-    first = assert_product(a, b)
-    assert all(torch.equal(rooftune.matmul(a, b), first) for _ in range(20))
+    a, b = sized(f"4104x2056x520:{layout}")().args
+    config = {"method": "hopper"}
+    first = assert_product(a, b, config=config)
+    assert all(torch.equal(rooftune.matmul(a, b, config=config), first) for _ in range(20))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", range(32))
-def test_every_config(device, share):
-    """`group` is not compiled in, so each kernel runs with all its values."""
-    for case in ("1160x1288x328:fp16:tn", "3x136x72x200:fp64:nt"):
-        a, b = sized(case)()
-        expected, described = a.double() @ b.double(), OP.describe(rooftune.Call(a, b))
-        valid = [config for config in OP.space if OP.refusal(config, described) is None]
-        groups = len(OP.space.parameters["group"])
-        for number, config in enumerate(valid):
-            if number // groups % 32 == share:
-                out = rooftune.matmul(a, b, out=torch.full_like(expected, torch.nan, dtype=a.dtype), config=config)
-                assert relative_error(out, expected) <= describe(a, b).tolerance(), config
+@pytest.mark.parametrize("share", range(8))
+@pytest.mark.parametrize(
+    "case", ["1163x1285x650:fp16:tn", "2x584x712x648:bf16:nt", "520x392x650:fp32", "136x72x200:fp64"]
+)
+def test_configs(device, case, share, request):
+    """A seeded sample, or with --every-config all of them, which takes hours."""
+    a, b = sized(case)().args
+    expected, described = a.double() @ b.double(), OP.describe(rooftune.Call(a, b))
+    valid = [config for config in OP.space if OP.refusal(config, described) is None][share::8]
+    for config in valid if request.config.getoption("every_config") else random.Random(share).sample(valid, 4):
+        out = rooftune.matmul(a, b, out=torch.full_like(expected, torch.nan, dtype=a.dtype), config=config)
+        assert relative_error(out, expected) <= describe(a, b).tolerance(), config
 
 
 @pytest.mark.gpu
@@ -186,7 +180,7 @@ def test_a_batch_of_65537(device, shape):
 @pytest.mark.parametrize("method", ["portable", None])
 def test_more_than_2_to_the_31_elements(device, method):
     a, b = half((1 << 25) + 72, 64), half(64, 64)
-    result = rooftune.matmul(a, b, config=method and {"method": method, "stages": 3})
+    result = rooftune.matmul(a, b, config=method and {"method": method})
     assert relative_error(result[-300:], a[-300:].double() @ b.double()) < 1e-3
 
 
@@ -200,9 +194,9 @@ def test_a_row_stride_of_2_to_the_30(device, offset):
 
 
 @pytest.mark.gpu
-def test_no_memory_beyond_the_output(device):
-    a, b = sized("2048x2048x2048:tn")()
+def test_no_memory_beyond_the_output_and_the_workspace(device):
+    a, b = sized("2048x2048x2048:tn")().args
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     result = rooftune.matmul(a, b)
-    assert torch.cuda.max_memory_allocated() - before == result.nbytes
+    assert torch.cuda.max_memory_allocated() - before <= result.nbytes + (2 << 20)

@@ -6,84 +6,166 @@ from typing import Any
 
 import torch
 
-from rooftune.core.arrays import refuse_gradients, through_torch
+from rooftune.core.arrays import through_torch
 from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.op import Op
 from rooftune.core.views import extent_bytes, guard, mark_changed
-from rooftune.gemm import cases, space
-from rooftune.gemm.problem import Problem, describe
+from rooftune.gemm import cases, reference, rule, space
+from rooftune.gemm.library import through_library
+from rooftune.gemm.problem import Problem, describe, tf32_is_on
 
 Tensor = torch.Tensor
-Plan = Callable[[Tensor, Tensor, Tensor | None, int, int], Tensor]
-"""Takes a, b, out, and the addresses of a and b."""
+Plan = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, float, float, int, int], Tensor]
+"""Takes a, b, out, the bias, alpha, beta, and the addresses of a and b."""
 
 _plans = PlanCache(1024)
+_is_compiling = torch.compiler.is_compiling
 
 
-def matmul(a: Any, b: Any, *, out: Any = None, config: Mapping[str, Any] | None = None) -> Any:
-    """The matrix product of `a` and `b`, with the shapes and broadcasting of `torch.matmul`.
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: torch.dtype | None = None,
+    bias: Any = None,
+    activation: Any = None,
+    alpha: float = 1,
+    beta: float = 0,
+    precision: str | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Any:
+    """`activation(alpha * a @ b + bias + beta * out)`, with the shapes and broadcasting of `torch.matmul`.
 
-    Half precision accumulates in float32. The result is the same kind of array as `a`, or `out` if given.
+    Half precision accumulates in float32. float32 runs on the tensor cores and is as accurate as plain float32,
+    unless `precision` is "ieee" or "tf32". The result is the same kind of array as `a`, or `out` if given.
     """
+    if _is_compiling():
+        return through_library(a, b, out, out_dtype, bias, activation, alpha, beta, precision, config)
     try:
         at_a, at_b = a.data_ptr(), b.data_ptr()
-        key = (a.shape, b.shape, at_a & 15, at_b & 15, out is None or out.data_ptr() & 15 == 0, config and repr(config))
+        aligned = at_a & 15, at_b & 15, out is None or out.data_ptr() & 15 == 0, bias is None or bias.data_ptr() >= 0
+        tf32 = a.dtype == torch.float32 and tf32_is_on()
+        key = (
+            a.shape,
+            b.shape,
+            aligned,
+            out_dtype,
+            activation,
+            alpha != 1,
+            beta != 0,
+            precision,
+            tf32,
+            config and repr(config),
+        )
     except AttributeError:
         key = None
     if key is None:
-        return through_torch(lambda **named: matmul(**named, config=config), {"a": a, "b": b, "out": out})
-    for a_fits, b_fits, out_fits, plan in _plans.get(key, ()):
-        if a_fits(a) and b_fits(b) and out_fits(out):
-            return plan(a, b, out, at_a, at_b)
-    plan = _make_plan(a, b, out, config)
-    _plans.add(key, guard(a), guard(b), guard(out), plan)
-    return plan(a, b, out, at_a, at_b)
+        options = {
+            "out_dtype": out_dtype,
+            "activation": activation,
+            "alpha": alpha,
+            "beta": beta,
+            "precision": precision,
+        }
+        arrays = {"a": a, "b": b, "out": out} | ({} if bias is None else {"bias": bias})
+        return through_torch(lambda **named: matmul(**named, **options, config=config), arrays)
+    for a_fits, b_fits, out_fits, bias_fits, plan in _plans.get(key, ()):
+        if a_fits(a) and b_fits(b) and out_fits(out) and bias_fits(bias):
+            return plan(a, b, out, bias, alpha, beta, at_a, at_b)
+    options = {"out_dtype": out_dtype, "activation": activation, "precision": precision}
+    plan = _make_plan(a, b, out, bias, alpha, beta, options, config)
+    _plans.add(key, guard(a), guard(b), guard(out), guard(bias), plan)
+    return plan(a, b, out, bias, alpha, beta, at_a, at_b)
 
 
-def _make_plan(a: Tensor, b: Tensor, out: Tensor | None, config: Mapping[str, Any] | None) -> Plan:
-    problem = describe(a, b, out=out)
+def _make_plan(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    bias: Tensor | None,
+    alpha: float,
+    beta: float,
+    options: dict[str, Any],
+    config: Any,
+) -> Plan:
+    """The guards tell autocast, gradients and lazy negation apart, so each has a plan of its own."""
+    tensors = [x for x in (a, b, out, bias) if x is not None]
 
-    def by_way_of_plain_tensors(a: Tensor, b: Tensor, out: Tensor | None, *addresses: int) -> Tensor:
-        refuse_gradients("rooftune.matmul", a, b, out)
-        result = matmul(a.detach().resolve_neg(), b.detach().resolve_neg(), config=config)
+    def as_operator(
+        a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, *_: int
+    ) -> Tensor:
+        return through_library(
+            a, b, out, options["out_dtype"], bias, options["activation"], alpha, beta, options["precision"], config
+        )
+
+    def on_copies(
+        a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, *_: int
+    ) -> Tensor:
+        """For lazily negated tensors, and for an output that overlaps an input."""
+        a, b, bias = a.resolve_neg(), b.resolve_neg(), bias if bias is None else bias.resolve_neg()
+        target = out if out is None else out.resolve_neg().clone()
+        result = matmul(a, b, out=target, bias=bias, alpha=alpha, beta=beta, **options, config=config)
         return result if out is None else out.copy_(result)
 
-    if any(x.is_neg() for x in (a, b, out) if x is not None):
-        return by_way_of_plain_tensors
-    chosen = OP.choose(Call(a.detach(), b.detach(), out=None if out is None else out.detach()), config).config
-    tracked = any(x.requires_grad for x in (a, b, out) if x is not None)
-    if problem.gpu is None:
+    if out is None and a.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(a.device.type):
+        return as_operator
+    if any(x.is_neg() for x in tensors):
+        return on_copies
+    named = {"out": out, "bias": bias, "alpha": float(alpha), "beta": float(beta), **options}
+    problem = describe(a, b, **named)
+    call = Call(
+        a.detach(), b.detach(), **{name: x.detach() if isinstance(x, Tensor) else x for name, x in named.items()}
+    )
+    chosen = OP.choose(call, config).config
+    direct = _on_cpu(problem, options) if problem.gpu is None else _on_gpu(problem, chosen, a, b, out, bias, on_copies)
+    if not any(x.requires_grad for x in tensors):
+        return direct
+    return lambda *arguments: (as_operator if torch.is_grad_enabled() else direct)(*arguments)
 
-        def on_cpu(a: Tensor, b: Tensor, out: Tensor | None, *addresses: int) -> Tensor:
-            refuse_gradients("rooftune.matmul", a, b, out)
-            return torch.matmul(a, b) if out is None else out.copy_(torch.matmul(a, b))
 
-        return on_cpu
+def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:
+    def run(
+        a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, *_: int
+    ) -> Tensor:
+        named = {"out": out, "bias": bias, "alpha": alpha, "beta": beta, "activation": options["activation"]}
+        result = reference.on_cpu(a, b, problem.out_dtype, **named)
+        return result.contiguous() if out is None else out.copy_(result)
 
-    if chosen["method"] == "hopper":
-        from rooftune.gemm.hopper import hopper_launch as make_launch
-    else:
-        from rooftune.gemm.portable import portable_launch as make_launch
-    launch = make_launch(problem, problem.gpu, chosen)
-    shape, dtype, device, swapped = problem.shape, problem.dtype, a.device, problem.swapped
+    return run
+
+
+def _on_gpu(
+    problem: Problem, config: Any, a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, on_copies: Plan
+) -> Plan:
+    from rooftune.gemm.plan import product
+
+    assert problem.gpu is not None
+    launch = product(problem, problem.gpu, config)
+    shape, dtype, device, swapped = problem.shape, problem.out_dtype, a.device, problem.swapped
     strides = torch.empty(shape, device="meta").stride()
-    a_bytes, b_bytes, out_bytes = (0 if x is None else extent_bytes(x) for x in (a, b, out))
+    a_bytes, b_bytes, out_bytes, bias_bytes = (0 if x is None else extent_bytes(x) for x in (a, b, out, bias))
 
-    def run(a: Tensor, b: Tensor, out: Tensor | None, at_a: int, at_b: int) -> Tensor:
-        if tracked:
-            refuse_gradients("rooftune.matmul", a, b, out)
+    def run(
+        a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, at_a: int, at_b: int
+    ) -> Tensor:
+        at_bias = 0 if bias is None else bias.data_ptr()
         if out is None:
             out = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             at_out = out.data_ptr()
         else:
             at_out = out.data_ptr()
-            if -a_bytes < at_a - at_out < out_bytes or -b_bytes < at_b - at_out < out_bytes:
-                return by_way_of_plain_tensors(a, b, out)
+            if (
+                -a_bytes < at_a - at_out < out_bytes
+                or -b_bytes < at_b - at_out < out_bytes
+                or -bias_bytes < at_bias - at_out < out_bytes
+            ):
+                return on_copies(a, b, out, bias, alpha, beta, at_a, at_b)
             mark_changed((out,))
         if swapped:
             at_a, at_b = at_b, at_a
-        launch(at_a, at_b, at_out)
+        launch(at_a, at_b, at_out, at_bias, float(alpha), float(beta))
         return out
 
     return run
@@ -96,14 +178,15 @@ OP = Op(
     key=Problem.key,
     space=space.SPACE,
     constraints=space.CONSTRAINTS,
-    default=space.default,
-    reference=lambda a, b, out=None: a @ b,
+    default=rule.default,
+    reference=reference.expected,
     tolerance=Problem.tolerance,
     mutates=("out",),
-    peers={"cuBLAS": lambda a, b, out=None: torch.matmul(a, b, out=out)},
+    peers=reference.PEERS,
     cost=Problem.cost,
     cases={name: cases.sized(name) for name in cases.BENCHMARKS},
     checks={name: cases.sized(name) for name in cases.CHECKS},
     sized=cases.sized,
+    drawn=cases.drawn,
     folder=Path(__file__).parent,
 )

@@ -1,8 +1,11 @@
-"""The half-precision matrix product for Hopper: persistent, warp-specialised, on TMA and wgmma.
+"""The matrix product for Hopper: persistent, warp-specialised, on TMA and wgmma.
 
 One producer warp fills a ring of shared-memory stages by TMA. One or two consumer warpgroups each multiply
 their own rows of the tile. They wait for each other only through the ring, so one's epilogue overlaps the
 other's products.
+
+Tiles that would leave SMs idle in the last wave can be shared: their steps are laid end to end and cut into equal
+stretches. Where the cuts fall on the tiles' ends that is split-K, and elsewhere it is stream-K.
 """
 
 from triton.experimental import gluon
@@ -11,21 +14,19 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from rooftune.core import toolchain
-from rooftune.core.device import await_previous_kernel
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Tiles, bind
 from rooftune.core.space import Config
+from rooftune.gemm.arguments import shared_constants, shared_leading
+from rooftune.gemm.blocks import block, opened
+from rooftune.gemm.epilogue import activated, summed
+from rooftune.gemm.halves import LOW, unscaled
+from rooftune.gemm.hopper_loads import advance, assignment, produce, turns
 from rooftune.gemm.problem import Operand, Problem
-from rooftune.gemm.space import STORE_COLUMNS, hopper_consumers
-from rooftune.gemm.tiling import tile_position
+from rooftune.gemm.space import hopper_consumers, schedule, store_columns, tma_can_store
+from rooftune.gemm.tiling import sum_parts, tile_position
 
-tma_load, tma_store = toolchain.gluon_copies()
-
-
-@gluon.jit
-def _advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
-    wrapped = stage == STAGES - 1
-    return gl.where(wrapped, 0, stage + 1), gl.where(wrapped, phase ^ 1, phase)
+_, tma_store = toolchain.gluon_copies()
 
 
 @gluon.jit
@@ -38,202 +39,330 @@ def _matrix(slot: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.s
 
 
 @gluon.jit
-def _load_stage(
-    operands: gl.tuple,
-    ring: gl.tuple,
-    stage: gl.tensor,
-    arrival: gl.shared_memory_descriptor,
-    position: gl.tuple,
-    k: gl.tensor,
-    TILE: gl.constexpr,
-    A_TRANSPOSED: gl.constexpr,
-    B_TRANSPOSED: gl.constexpr,
-) -> None:
-    a, b, a_batched, b_batched = operands
-    item, row, column = position
-    ROWS: gl.constexpr = TILE[0]
+def _multiply(ring: gl.tuple, cursor: gl.tuple, steps: gl.tuple, TILE: gl.constexpr, WHICH: gl.constexpr) -> gl.tuple:
+    """This consumer's rows of a tile over some steps, and the ring's stage and phase after them."""
+    a_slots, b_slots, full, empty = ring
+    stage, phase = cursor
     CONSUMERS: gl.constexpr = TILE[3]
-    mbarrier.expect(arrival, (CONSUMERS * ROWS + TILE[1]) * TILE[2] * 2)
-    for i in gl.static_range(CONSUMERS):
-        m = (row * CONSUMERS + i) * ROWS
-        a_origin = [item * a_batched, k, m] if A_TRANSPOSED else [item * a_batched, m, k]
-        tma_load(a, a_origin, arrival, ring[0].index(stage * CONSUMERS + i))
-    n = column * TILE[1]
-    tma_load(b, [item * b_batched, n, k] if B_TRANSPOSED else [item * b_batched, k, n], arrival, ring[1].index(stage))
+    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, TILE[1], 16])
+    total = gl.full([TILE[0], TILE[1]], 0.0, gl.float32, LAYOUT)
+    running, previous = hopper.warpgroup_mma_init(total), 0
+    for step in range(steps[0], steps[1]):
+        mbarrier.wait(full.index(stage), phase)
+        x = _matrix(a_slots.index(stage * TILE[4] * CONSUMERS + WHICH), TILE[5])
+        y = _matrix(b_slots.index(stage * TILE[4]), TILE[6])
+        if TILE[4] == 1:
+            running = hopper.warpgroup_mma(x, y, running, is_async=True)
+            # With one product still in flight, the one before it has read its stage.
+            running = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (running,)))
+        else:  # the large product leaves the tensor cores at each step, while the two small ones keep them busy
+            large = hopper.warpgroup_mma(x, y, gl.zeros_like(total), use_acc=False, is_async=True)
+            x_low = _matrix(a_slots.index((2 * stage + 1) * CONSUMERS + WHICH), TILE[5])
+            running = hopper.warpgroup_mma(x_low, y, running, is_async=True)
+            running = hopper.warpgroup_mma(x, _matrix(b_slots.index(2 * stage + 1), TILE[6]), running, is_async=True)
+            total += hopper.warpgroup_mma_wait(2, (large,))
+        mbarrier.arrive(empty.index(previous), pred=step > steps[0])
+        previous = stage
+        stage, phase = advance(stage, phase, full.shape[0])
+    last = hopper.warpgroup_mma_wait(0, (running,))
+    mbarrier.arrive(empty.index(previous))
+    return last if TILE[4] == 1 else total + last * LOW, (stage, phase)
 
 
 @gluon.jit
-def _produce(
-    operands: gl.tuple,
-    ring: gl.tuple,
-    warmed: gl.shared_memory_descriptor,
-    work: gl.tuple,
-    TILE: gl.constexpr,
-    A_TRANSPOSED: gl.constexpr,
-    B_TRANSPOSED: gl.constexpr,
+def _store(
+    c: gl.tensor,
+    out: gl.tuple,
+    staging: gl.tuple,
+    values: gl.tensor,
+    origin: gl.tuple,
+    COLUMN: gl.constexpr,
+    C: gl.constexpr,
+    ACTIVATION: gl.constexpr,
 ) -> None:
-    _, _, full, empty = ring
-    tiles, tiles_m, tiles_n, group, steps = work
-    LAST: gl.constexpr = full.shape[0] - 1
-    # While the previous kernel drains, fetch the first step and throw it away, as it may be out of date.
-    # The descriptors and the lines are then in the caches when the real load asks for them.
-    position = tile_position(gl.program_id(0), tiles_m, tiles_n, group)
-    _load_stage(operands, ring, gl.to_tensor(LAST), warmed, position, 0, TILE, A_TRANSPOSED, B_TRANSPOSED)
-    await_previous_kernel(True)
-    stage, phase = 0, 1
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        for step in range(steps):
-            mbarrier.wait(warmed, 0, pred=stage == LAST)
-            mbarrier.wait(empty.index(stage), phase)
-            k = step * TILE[2]
-            _load_stage(operands, ring, stage, full.index(stage), position, k, TILE, A_TRANSPOSED, B_TRANSPOSED)
-            stage, phase = _advance(stage, phase, full.shape[0])
-        position = tile_position(gl.minimum(tile + gl.num_programs(0), tiles - 1), tiles_m, tiles_n, group)
-    mbarrier.wait(warmed, 0)
-
-
-@gluon.jit
-def _store(c: gl.tensor, staging: gl.tuple, values: gl.tensor, origin: gl.tuple, COLUMN: gl.constexpr) -> None:
-    """Write a consumer's rows a strip at a time, filling one staging buffer while TMA drains the other."""
+    """Write a consumer's rows in strips through shared memory. C is the form of an output that TMA cannot write."""
     WIDTH: gl.constexpr = values.shape[1]
     if c.block_type.shape[2] < WIDTH:
         left, right = gl.split(values.reshape(values.shape[0], 2, WIDTH // 2).permute(0, 2, 1))
-        _store(c, staging, left, origin, COLUMN)
-        _store(c, staging, right, origin, COLUMN + WIDTH // 2)
-    else:
+        _store(c, out, staging, left, origin, COLUMN, C, ACTIVATION)
+        _store(c, out, staging, right, origin, COLUMN + WIDTH // 2, C, ACTIVATION)
+    elif C is None:
         buffer = staging[COLUMN // WIDTH % len(staging)]
         tma.store_wait(len(staging) - 1)
-        _matrix(buffer, False).store(values)
+        _matrix(buffer, False).store(activated(values, ACTIVATION).to(c.dtype))
         hopper.fence_async_shared()
         tma_store(c, [origin[0], origin[1], origin[2] + COLUMN], buffer)
+    else:
+        LANES: gl.constexpr = min(32, WIDTH // C[0])
+        BY_ROW: gl.constexpr = gl.BlockedLayout([1, C[0]], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
+        strip = _matrix(staging[COLUMN // WIDTH % len(staging)], False)
+        strip.store(activated(values, ACTIVATION).to(c.dtype))
+        rows = origin[1] + gl.arange(0, values.shape[0], gl.SliceLayout(1, BY_ROW))
+        pointers, inside = block(out, rows, origin[2] + COLUMN + gl.arange(0, WIDTH, gl.SliceLayout(0, BY_ROW)), C)
+        gl.store(pointers, strip.load(BY_ROW), inside)
+
+
+@gluon.jit
+def _gather(
+    total: gl.tensor, tile: gl.tensor, work: gl.tuple, scratch: gl.tuple, TILE: gl.constexpr, WHICH: gl.constexpr
+) -> gl.tuple:
+    """Hand in this program's part of a shared tile. The last to do so gets the sum, and True."""
+    counters, partials = scratch
+    shared, sharers, steps = work[0] - work[1], work[2], work[3]
+    tile -= work[1]
+    first = ((tile * steps + 1) * sharers - 1) // (shared * steps)
+    last = ((tile + 1) * steps * sharers - 1) // (shared * steps)
+    slot = first + gl.where(sharers % shared == 0, 0, tile)  # under stream-K a program may hand in two parts
+    rows = gl.arange(0, TILE[0], gl.SliceLayout(1, total.type.layout))[:, None]
+    columns = gl.arange(0, TILE[1], gl.SliceLayout(0, total.type.layout))[None, :]
+    # Eight columns of all rows lie together, so that a warp's access is one run of memory.
+    cells = gl.max_contiguous(gl.multiple_of(columns // 8 * (8 * TILE[0]) + columns % 8, [1, 8]), [1, 8]) + rows * 8
+    slots = partials + (slot * TILE[3] + WHICH) * (TILE[0] * TILE[1]) + cells
+    counter = counters + tile * TILE[3] + WHICH
+    return sum_parts(total, slots, TILE[3] * TILE[0] * TILE[1], gl.program_id(0) - first, last - first + 1, counter, 4)
 
 
 @gluon.jit
 def _consume(
-    c: gl.tensor,
+    c_tiles: gl.tensor,
     staging: gl.tuple,
     ring: gl.tuple,
     work: gl.tuple,
+    scratch: gl.tuple,
+    halves: gl.tuple,
+    ending: gl.tuple,
     TILE: gl.constexpr,
-    A_TRANSPOSED: gl.constexpr,
-    B_TRANSPOSED: gl.constexpr,
+    SPLIT: gl.constexpr,
+    C: gl.constexpr,
+    BY_TMA: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     WHICH: gl.constexpr,
 ) -> None:
-    a_slots, b_slots, full, empty = ring
-    tiles, tiles_m, tiles_n, group, steps = work
-    ROWS: gl.constexpr = TILE[0]
-    BLOCK_N: gl.constexpr = TILE[1]
-    CONSUMERS: gl.constexpr = TILE[3]
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, BLOCK_N, 16])
+    c, c_view, bias, bias_view, alpha, beta = ending
     stage, phase = 0, 0
-    for tile in range(gl.program_id(0), tiles, gl.num_programs(0)):
-        item, row, column = tile_position(tile, tiles_m, tiles_n, group)
-        total = hopper.warpgroup_mma_init(gl.zeros([ROWS, BLOCK_N], gl.float32, LAYOUT))
-        previous = 0
-        for step in range(steps):
-            mbarrier.wait(full.index(stage), phase)
-            x = _matrix(a_slots.index(stage * CONSUMERS + WHICH), A_TRANSPOSED)
-            y = _matrix(b_slots.index(stage), B_TRANSPOSED)
-            total = hopper.warpgroup_mma(x, y, total, is_async=True)
-            # With one product still in flight, the one before it has read its stage.
-            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, (total,)))
-            mbarrier.arrive(empty.index(previous), pred=step > 0)
-            previous = stage
-            stage, phase = _advance(stage, phase, full.shape[0])
-        values = hopper.warpgroup_mma_wait(0, (total,))
-        mbarrier.arrive(empty.index(previous))
-        _store(c, staging, values.to(c.dtype), (item, (row * CONSUMERS + WHICH) * ROWS, column * BLOCK_N), 0)
+    for turn in range(turns(work, SPLIT)):
+        tile, first, last = assignment(turn, work, SPLIT)
+        item, row, column = tile_position(tile, work[4], work[5], work[6])
+        total, cursor = _multiply(ring, (stage, phase), (first, last), TILE, WHICH)
+        stage, phase = cursor
+        origin = (item, (row * TILE[3] + WHICH) * TILE[0], column * TILE[1])
+        rows = origin[1] + gl.arange(0, TILE[0], gl.SliceLayout(1, total.type.layout))
+        columns = origin[2] + gl.arange(0, TILE[1], gl.SliceLayout(0, total.type.layout))
+        ready = True
+        if SPLIT:  # noqa: SIM102  (one test is for the compiler, and one for the GPU)
+            if last - first < work[3]:
+                total, ready = _gather(total, tile, work, scratch, TILE, WHICH)
+        if TILE[4] == 2:
+            a_summary, b_summary, doubts, sizes, a_batched, b_batched = halves
+            ready &= origin[1] < sizes[0]
+            if ready:
+                total, doubtful = unscaled(
+                    total, rows, columns, (a_summary, item * a_batched, b_summary, item * b_batched), sizes
+                )
+                gl.store(
+                    doubts + (item * gl.cdiv(sizes[0], TILE[0]) + row * TILE[3] + WHICH) * work[5] + column, doubtful
+                )
+                ready = doubtful == 0
+        if ready:
+            out = opened(c, c_view, item, C[0])
+            total = summed(total, rows, columns, out, opened(bias, bias_view, item, 1), (alpha, beta), C, EPILOGUE)
+            _store(c_tiles, out, staging, total, origin, 0, None if BY_TMA else C, ACTIVATION)
     tma.store_wait(0)
 
 
 @gluon.jit
 def _staging(c: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tuple:
+    """Two buffers where there are two strips, so that one fills while TMA drains the other."""
     buffers: gl.tuple = (gl.allocate_shared_memory(c.dtype, c.block_type.shape, c.layout),)
     if c.block_type.shape[2] < BLOCK_N:
-        buffers = (buffers[0], gl.allocate_shared_memory(c.dtype, c.block_type.shape, c.layout))
+        buffers += (gl.allocate_shared_memory(c.dtype, c.block_type.shape, c.layout),)
     return buffers
 
 
-@gluon.jit(do_not_specialize=["tiles", "tiles_m", "tiles_n", "group", "steps", "a_batched", "b_batched"])
+@gluon.jit(
+    do_not_specialize=[
+        "m",
+        "n",
+        "k",
+        "a_batched",
+        "b_batched",
+        "tiles",
+        "whole",
+        "sharers",
+        "steps",
+        "tiles_m",
+        "tiles_n",
+        "group",
+    ]
+)
 def hopper_matmul(
     a: gl.tensor,
     b: gl.tensor,
+    c_tiles: gl.tensor,
     c: gl.tensor,
+    bias: gl.tensor,
+    counters: gl.tensor,
+    partials: gl.tensor,
+    a_summary: gl.tensor,
+    b_summary: gl.tensor,
+    doubts: gl.tensor,
+    alpha: gl.float64,
+    beta: gl.float64,
+    c_view: gl.tuple,
+    bias_view: gl.tuple,
+    m: gl.tensor,
+    n: gl.tensor,
+    k: gl.tensor,
+    a_batched: gl.tensor,
+    b_batched: gl.tensor,
+    C: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     tiles: gl.tensor,
+    whole: gl.tensor,
+    sharers: gl.tensor,
+    steps: gl.tensor,
     tiles_m: gl.tensor,
     tiles_n: gl.tensor,
     group: gl.tensor,
-    steps: gl.tensor,
-    a_batched: gl.tensor,
-    b_batched: gl.tensor,
     TILE: gl.constexpr,
     STAGES: gl.constexpr,
-    A_TRANSPOSED: gl.constexpr,
-    B_TRANSPOSED: gl.constexpr,
+    SPLIT: gl.constexpr,
+    BY_TMA: gl.constexpr,
 ) -> None:
-    """`TILE` holds the rows of one consumer, the tile's columns, its depth and the number of consumers."""
-    CONSUMERS: gl.constexpr = TILE[3]
-    a_slots = gl.allocate_shared_memory(a.dtype, [STAGES * CONSUMERS] + a.block_type.shape, a.layout)  # noqa: RUF005
-    b_slots = gl.allocate_shared_memory(b.dtype, [STAGES] + b.block_type.shape, b.layout)  # noqa: RUF005
+    """The first `whole` tiles go to one program each, and `sharers` programs share the rest."""
+    SLOTS: gl.constexpr = STAGES * TILE[4]
+    a_slots = gl.allocate_shared_memory(a.dtype, [SLOTS * TILE[3]] + a.block_type.shape, a.layout)  # noqa: RUF005
+    b_slots = gl.allocate_shared_memory(b.dtype, [SLOTS] + b.block_type.shape, b.layout)  # noqa: RUF005
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    warmed = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), 1)
-        mbarrier.init(empty.index(stage), CONSUMERS)
-    warmed = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+        mbarrier.init(empty.index(stage), TILE[3])
     mbarrier.init(warmed, 1)
     hopper.fence_async_shared()
     operands, ring = (a, b, a_batched, b_batched), (a_slots, b_slots, full, empty)
-    work = (tiles, tiles_m, tiles_n, group, steps)
-    first = _staging(c, TILE[1])
-    if CONSUMERS == 1:
+    work, scratch = (tiles, whole, sharers, steps, tiles_m, tiles_n, group), (counters, partials)
+    halves, ending = (
+        (a_summary, b_summary, doubts, (m, n, k), a_batched, b_batched),
+        (c, c_view, bias, bias_view, alpha, beta),
+    )
+    first = _staging(c_tiles, TILE[1])
+    if TILE[3] == 1:
         gl.warp_specialize(
             [
-                (_consume, (c, first, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 0)),
-                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED)),
+                (
+                    _consume,
+                    (
+                        c_tiles,
+                        first,
+                        ring,
+                        work,
+                        scratch,
+                        halves,
+                        ending,
+                        TILE,
+                        SPLIT,
+                        C,
+                        BY_TMA,
+                        EPILOGUE,
+                        ACTIVATION,
+                        0,
+                    ),
+                ),
+                (produce, (operands, ring, warmed, work, TILE, SPLIT)),
             ],
             [1],
             [40],
         )
     else:
-        second = _staging(c, TILE[1])
+        second = _staging(c_tiles, TILE[1])
         gl.warp_specialize(
             [
-                (_consume, (c, first, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 0)),
-                (_consume, (c, second, ring, work, TILE, A_TRANSPOSED, B_TRANSPOSED, 1)),
-                (_produce, (operands, ring, warmed, work, TILE, A_TRANSPOSED, B_TRANSPOSED)),
+                (
+                    _consume,
+                    (
+                        c_tiles,
+                        first,
+                        ring,
+                        work,
+                        scratch,
+                        halves,
+                        ending,
+                        TILE,
+                        SPLIT,
+                        C,
+                        BY_TMA,
+                        EPILOGUE,
+                        ACTIVATION,
+                        0,
+                    ),
+                ),
+                (
+                    _consume,
+                    (
+                        c_tiles,
+                        second,
+                        ring,
+                        work,
+                        scratch,
+                        halves,
+                        ending,
+                        TILE,
+                        SPLIT,
+                        C,
+                        BY_TMA,
+                        EPILOGUE,
+                        ACTIVATION,
+                        1,
+                    ),
+                ),
+                (produce, (operands, ring, warmed, work, TILE, SPLIT)),
             ],
             [4, 1],
             [232, 40],
         )
 
 
-def _tiles(problem: Problem, x: Operand, block: tuple[int, int]) -> Tiles:
-    stored = x.stored
+def _tiles(problem: Problem, x: Operand, block: tuple[int, int], is_output: bool = False) -> Tiles:
+    stored, halves = x.stored, 1 if is_output else 1 + problem.halved
     row_stride = stored.row_stride if stored.rows > 1 else -(-stored.columns // 8) * 8
-    count, step = (problem.batches, x.batch_strides[0]) if x.batch_strides[0] else (1, row_stride)
-    block = block[::-1] if x.column_major else block
-    return Tiles(problem.dtype, (count, stored.rows, stored.columns), (step, row_stride, 1), (1, *block))
+    step = x.batch_strides[0] or (x.plane if halves == 2 else row_stride)
+    shape = ((problem.batches if x.batch_strides[0] else 1) * halves, stored.rows, stored.columns)
+    dtype = problem.out_dtype if is_output else problem.operand_dtype
+    return Tiles(dtype, shape, (step, row_stride, 1), (1, *(block[::-1] if x.column_major else block)))
 
 
 def hopper_launch(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    a, b, c = problem.a, problem.b, problem.c
+    """A launch that takes the addresses of a, b and c, and then the shared arguments."""
+    a, b, plan, by_tma = problem.a, problem.b, schedule(config, problem), tma_can_store(problem)
     block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
     consumers = hopper_consumers(config)
     rows = block_m // consumers
-    tiles = problem.tiles(block_m, block_n)
-    return bind(
+    strip = (rows, store_columns(config, problem))
+    # An output that TMA cannot write still lends its strips' shape and layout to a descriptor, which is never used.
+    c_tiles = (
+        _tiles(problem, problem.c, strip, True)
+        if by_tma
+        else Tiles(problem.out_dtype, (1, 1, 8), (8, 8, 1), (1, *strip))
+    )
+    launch = bind(
         hopper_matmul,
         gpu,
-        min(tiles, gpu.sms),
-        (
+        plan.programs,
+        [
             _tiles(problem, a, (rows, block_k)),
             _tiles(problem, b, (block_k, block_n)),
-            _tiles(problem, c, (rows, min(block_n, STORE_COLUMNS * 64 // max(64, block_m // 2)))),
-        ),
-        *(tiles, -(-problem.m // block_m), -(-problem.n // block_n), config["group"], -(-problem.k // block_k)),
-        *(int(a.batch_strides[0] > 0), int(b.batch_strides[0] > 0)),
-        *((rows, block_n, block_k, consumers), config["stages"], a.column_major, b.column_major),
-        num_warps=4,
+            c_tiles,
+            *shared_leading(problem),
+        ],
+        *shared_constants(problem),
+        *(plan.tiles, plan.whole, plan.sharers, plan.steps, -(-problem.m // block_m), -(-problem.n // block_n)),
+        config["group"],
+        (rows, block_n, block_k, consumers, 1 + problem.halved, a.column_major, b.column_major),
+        *(config["stages"], plan.sharers > 0, by_tma),
         launch_pdl=True,
     )
+    return lambda a, b, c, *shared: launch(a, b, c if by_tma else a, c, *shared)

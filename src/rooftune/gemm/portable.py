@@ -1,123 +1,170 @@
-"""The matrix product for every shape, alignment and GPU."""
-
-import math
+"""The matrix product for every shape, alignment, type and GPU."""
 
 import triton
 import triton.language as tl
 
 from rooftune.core import toolchain
-from rooftune.core.device import await_previous_kernel, offset_of
+from rooftune.core.device import await_previous_kernel
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
-from rooftune.gemm.problem import Operand, Problem
-from rooftune.gemm.space import portable_warps
-from rooftune.gemm.tiling import tile_position
+from rooftune.gemm.arguments import shared_constants, shared_leading
+from rooftune.gemm.blocks import along, block, form_of, opened, view_of
+from rooftune.gemm.epilogue import activated, summed
+from rooftune.gemm.halves import LOW, unscaled
+from rooftune.gemm.problem import Problem
+from rooftune.gemm.space import portable_warps, schedule
+from rooftune.gemm.tiling import sum_parts, tile_position
+
+_INTERPRETING = tl.constexpr(toolchain.INTERPRETING)
 
 
 @triton.jit
-def _along(index: tl.tensor, size: tl.tensor, stride: tl.tensor, RUN: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
-    """Offsets along one axis, and which lie inside. `RUN` marks the axis whose stride is 1.
-
-    Sizes and strides arrive divided by `VECTOR`. Multiplying here tells the compiler how wide it may load.
-    """
-    if RUN:
-        return index, index < size * VECTOR
-    else:
-        return index * stride * VECTOR, index < size
+def _dot(x: tl.tensor, y: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if _INTERPRETING:  # which has no bfloat16 arithmetic
+        x, y = x.to(total.dtype), y.to(total.dtype)
+    return tl.dot(x, y, total, input_precision=PRECISION, out_dtype=total.dtype)
 
 
 @triton.jit
-def _block(base: tl.tensor, matrix: tl.tuple, rows: tl.tensor, columns: tl.tensor, FORM: tl.constexpr) -> tl.tuple:
-    """Pointers to a block of a matrix, and which rows and columns lie inside."""
-    down, row_inside = _along(rows, matrix[0], matrix[2], FORM[1] == "columns", FORM[0])
-    across, column_inside = _along(columns, matrix[1], matrix[3], FORM[1] == "rows", FORM[0])
-    return base + down[:, None] + across[None, :], row_inside[:, None], column_inside[None, :]
+def accumulate(
+    a: tl.tuple,
+    b: tl.tuple,
+    lows: tl.tuple,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    steps: tl.tuple,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """Some rows of a times some columns of b, over a range of steps. For halves, `lows` leads to the low ones."""
+    depth = steps[0].to(tl.int64) * BLOCK_K + tl.arange(0, BLOCK_K)
+    a_block, b_block = block(a, rows, depth, A)[0], block(b, depth, columns, B)[0]
+    rows_inside, columns_inside = along(a, rows, 0, A)[1][:, None], along(b, columns, 1, B)[1][None, :]
+    one_step = tl.full((), BLOCK_K, tl.int64)
+    a_step, b_step = along(a, one_step, 1, A)[0], along(b, one_step, 0, B)[0]
+    total = tl.zeros(
+        (rows.shape[0], columns.shape[0]), tl.float64 if a[0].dtype.element_ty == tl.float64 else tl.float32
+    )
+    small = tl.zeros_like(total)
+    for step in range(steps[0], steps[1]):
+        reached = step * BLOCK_K + tl.arange(0, BLOCK_K)
+        a_inside = rows_inside & along(a, reached, 1, A)[1][None, :]
+        b_inside = along(b, reached, 0, B)[1][:, None] & columns_inside
+        x, y = tl.load(a_block, a_inside, 0.0), tl.load(b_block, b_inside, 0.0)
+        if PRECISION == "halves":
+            small = _dot(x, tl.load(b_block + lows[1], b_inside, 0.0), small, None)
+            small = _dot(tl.load(a_block + lows[0], a_inside, 0.0), y, small, None)
+            # A fused multiply-add, since the compiler would fold a plain sum back into the tensor cores.
+            total = tl.fma(_dot(x, y, tl.zeros_like(total), None), 1.0, total)
+        else:
+            total = _dot(x, y, total, PRECISION)
+        a_block += a_step
+        b_block += b_step
+    if PRECISION == "halves":
+        total += small * LOW
+    return total
 
 
-@triton.jit(do_not_specialize=["tiles_m", "tiles_n", "group", "k"])
+@triton.jit(do_not_specialize=["m", "n", "k", "tiles_m", "tiles_n", "group", "parts", "a_batched", "b_batched"])
 def portable_matmul(
     a: tl.tensor,
     b: tl.tensor,
     c: tl.tensor,
+    bias: tl.tensor,
+    counters: tl.tensor,
+    partials: tl.tensor,
+    a_summary: tl.tensor,
+    b_summary: tl.tensor,
+    doubts: tl.tensor,
+    alpha: tl.float64,
+    beta: tl.float64,
+    c_view: tl.tuple,
+    bias_view: tl.tuple,
+    m: tl.tensor,
+    n: tl.tensor,
+    k: tl.tensor,
+    a_batched: tl.tensor,
+    b_batched: tl.tensor,
+    C: tl.constexpr,
+    EPILOGUE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    a_view: tl.tuple,
+    b_view: tl.tuple,
     tiles_m: tl.tensor,
     tiles_n: tl.tensor,
     group: tl.tensor,
-    k: tl.tensor,
-    batch: tl.tuple,
-    batch_strides: tl.tuple,
-    a_matrix: tl.tuple,
-    b_matrix: tl.tuple,
-    c_matrix: tl.tuple,
+    parts: tl.tensor,
     A: tl.constexpr,
     B: tl.constexpr,
-    C: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    WIDEN: tl.constexpr,
+    TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    SPLIT: tl.constexpr,
+    ONLY_DOUBTFUL: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    item, row, column = tile_position(tl.program_id(0), tiles_m, tiles_n, group)
-    item = item.to(tl.int64)
-    rows = row.to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)
-    columns = column.to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
-    depth = tl.arange(0, BLOCK_K)
-    a += offset_of(item, batch, batch_strides[0]) * A[0]
-    b += offset_of(item, batch, batch_strides[1]) * B[0]
-    c += offset_of(item, batch, batch_strides[2]) * C[0]
-    a_block, rows_inside, _ = _block(a, a_matrix, rows, depth.to(tl.int64), A)
-    b_block, _, columns_inside = _block(b, b_matrix, depth.to(tl.int64), columns, B)
-    a_step, _ = _along(tl.full((), BLOCK_K, tl.int64), 0, a_matrix[3], A[1] == "rows", A[0])
-    b_step, _ = _along(tl.full((), BLOCK_K, tl.int64), 0, b_matrix[2], B[1] == "columns", B[0])
-
-    total = tl.zeros((BLOCK_M, BLOCK_N), tl.float64 if c.dtype.element_ty == tl.float64 else tl.float32)
+    """TILE holds a tile's rows and columns, a step's depth, and the warps."""
+    tile, part = tl.program_id(0), 0
+    steps = (tl.cdiv(k, TILE[2]) * 0, tl.cdiv(k, TILE[2]))
+    if SPLIT:
+        tile, part = tile // parts, tile % parts
+        steps = (
+            (steps[1].to(tl.int64) * part // parts).to(k.dtype),
+            (steps[1].to(tl.int64) * (part + 1) // parts).to(k.dtype),
+        )
+    item, row, column = tile_position(tile, tiles_m, tiles_n, group)
+    rows = row.to(tl.int64) * TILE[0] + tl.arange(0, TILE[0])
+    columns = column.to(tl.int64) * TILE[1] + tl.arange(0, TILE[1])
+    doubt = doubts + (item * tiles_m + row) * tiles_n + column
+    if PRECISION == "halves":  # each matrix's high halves come before its low ones
+        left, right = opened(a, a_view, 2 * item * a_batched, A[0]), opened(b, b_view, 2 * item * b_batched, B[0])
+        lows = ((a_view[5][0] >> 1) - 1).to(tl.int64) * A[0], ((b_view[5][0] >> 1) - 1).to(tl.int64) * B[0]
+    else:
+        left, right, lows = opened(a, a_view, item, A[0]), opened(b, b_view, item, B[0]), (0, 0)
     await_previous_kernel(OVERLAP)
-    for step in range(tl.cdiv(k, BLOCK_K)):
-        reached = step * BLOCK_K + depth
-        a_inside = _along(reached, a_matrix[1], 0, A[1] == "rows", A[0])[1]
-        b_inside = _along(reached, b_matrix[0], 0, B[1] == "columns", B[0])[1]
-        x = tl.load(a_block, rows_inside & a_inside[None, :], 0.0)
-        y = tl.load(b_block, b_inside[:, None] & columns_inside, 0.0)
-        if WIDEN:
-            x, y = x.to(total.dtype), y.to(total.dtype)
-        total = tl.dot(x, y, total, input_precision="ieee", out_dtype=total.dtype)
-        a_block += a_step
-        b_block += b_step
+    if ONLY_DOUBTFUL:  # noqa: SIM102  (one test is for the compiler, and one for the GPU)
+        if tl.load(doubt) == 0:
+            return
 
-    c_block, c_rows, c_columns = _block(c, c_matrix, rows, columns, C)
-    tl.store(c_block, total, c_rows & c_columns)
-
-
-def _arguments(x: Operand, itemsize: int) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, str]]:
-    """An operand's batch strides, matrix and form, in the units that `_along` expects."""
-    stored = x.stored
-    vector = math.gcd(x.vector(itemsize), stored.columns)
-    run = "neither" if stored.columns > 1 and stored.column_stride != 1 else "columns" if x.column_major else "rows"
-    matrix = (
-        x.rows // (vector if run == "columns" else 1),
-        x.columns // (vector if run == "rows" else 1),
-        x.row_stride // vector,
-        x.column_stride // vector,
-    )
-    return tuple(step // vector for step in x.batch_strides), matrix, (vector, run)
+    total = accumulate(left, right, lows, rows, columns, steps, A, B, TILE[2], PRECISION)
+    ready = True
+    if SPLIT:
+        cells = tl.arange(0, TILE[0])[:, None] * TILE[1] + tl.arange(0, TILE[1])[None, :]
+        slots = partials + tile * parts * (TILE[0] * TILE[1]) + cells
+        total, ready = sum_parts(total, slots, TILE[0] * TILE[1], part, parts, counters + tile, TILE[3])
+    if PRECISION == "halves":  # noqa: SIM102
+        if ready:
+            summaries = a_summary, item * a_batched, b_summary, item * b_batched
+            total, doubtful = unscaled(total, rows, columns, summaries, (m, n, k))
+            tl.store(doubt, doubtful)
+            ready = doubtful == 0
+    if ready:
+        out = opened(c, c_view, item, C[0])
+        total = summed(total, rows, columns, out, opened(bias, bias_view, item, 1), (alpha, beta), C, EPILOGUE)
+        pointers, inside = block(out, rows, columns, C)
+        tl.store(pointers, activated(total, ACTIVATION), inside)
 
 
-def portable_launch(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    operands = problem.a, problem.b, problem.c
-    batch_strides, matrices, forms = zip(*(_arguments(x, problem.dtype.itemsize) for x in operands), strict=True)
-    block_m, block_n = config["block_m"], config["block_n"]
+def portable_launch(problem: Problem, gpu: Gpu, config: Config, only_doubtful: bool = False) -> Launch:
+    """A launch that takes the addresses of a, b and c, and then the shared arguments."""
+    a_form, b_form = (form_of(x, problem.operand_dtype.itemsize) for x in (problem.a, problem.b))
+    block_m, block_n, warps = config["block_m"], config["block_n"], portable_warps(config, problem)
+    plan = schedule(config, problem)
+    a, b = (x._replace(batch_strides=(x.plane,)) if problem.halved else x for x in (problem.a, problem.b))
     return bind(
         portable_matmul,
         gpu,
-        problem.tiles(block_m, block_n),
-        [Pointer(problem.dtype, x.aligned) for x in operands],
-        *(-(-problem.m // block_m), -(-problem.n // block_n), config["group"], problem.k),
-        *(problem.batch, batch_strides, *matrices, *forms),
-        *(block_m, block_n, config["block_k"]),
-        toolchain.INTERPRETING,  # the interpreter has no bfloat16 arithmetic
-        gpu.hopper,
-        num_warps=portable_warps(config, problem),
+        plan.programs,
+        [*(Pointer(problem.operand_dtype, x.aligned) for x in (problem.a, problem.b)), *shared_leading(problem)],
+        *shared_constants(problem),
+        *(view_of(a, problem.batch, a_form), view_of(b, problem.batch, b_form)),
+        *(-(-problem.m // block_m), -(-problem.n // block_n), config["group"], plan.parts),
+        *(a_form, b_form, (block_m, block_n, config["block_k"], warps)),
+        "halves" if problem.halved else "tf32" if problem.precision == "tf32" else "ieee",
+        *(plan.parts > 1, only_doubtful, gpu.hopper),
+        num_warps=warps,
         num_stages=config["stages"],
         launch_pdl=gpu.hopper,
     )

@@ -1,6 +1,7 @@
-"""A matrix product in the form that kernels see: one batch shape, M, N, K and three strided operands."""
+"""A matrix product in the form that kernels see: one batch shape, M, N, K and strided operands."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from rooftune.core.declaration import Cost
 from rooftune.core.gpu import Gpu, gpu_of
 from rooftune.core.keys import bucket
 from rooftune.core.views import Shape, check_output, collapse
+from rooftune.gemm.activations import Activation, find
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -42,6 +44,19 @@ class Operand(NamedTuple):
         """The matrix as it lies in memory: this one or its transpose."""
         return self.T if self.column_major else self
 
+    @property
+    def plane(self) -> int:
+        """The elements of one matrix of a padded copy."""
+        return self.rows * self.row_stride if self.column_stride == 1 else self.columns * self.column_stride
+
+    def padded(self) -> "Operand":
+        """A dense float16 or bfloat16 copy, whose stored rows start on cache lines unless they are short."""
+        stored = self.stored
+        unit = 64 if stored.columns >= 1024 else 8
+        pitch = -(-stored.columns // unit) * unit
+        copy = Operand(stored.rows, stored.columns, pitch, 1, (stored.rows * pitch * any(self.batch_strides),), True)
+        return copy.T if self.column_major else copy
+
     def vector(self, itemsize: int) -> int:
         """The most elements that every stored row can be read in at once, given where the rows start."""
         stored = self.stored
@@ -61,6 +76,17 @@ class Problem(NamedTuple):
     c: Operand
     swapped: bool
     """Whether this is Cᵀ = Bᵀ·Aᵀ of the caller's product, so that the kernels write along rows."""
+    out_dtype: torch.dtype
+    precision: str | None = None
+    """For float32: "ieee", "tf32", or None for any way that is as accurate as "ieee"."""
+    bias: Operand | None = None
+    bias_dtype: torch.dtype | None = None
+    activation: Activation | None = None
+    scaled: bool = False
+    accumulating: bool = False
+    """Whether alpha is not 1, and whether beta is not 0."""
+    halved: bool = False
+    """Whether a and b are no longer the caller's float32 operands, but their float16 halves."""
 
     @property
     def m(self) -> int:
@@ -78,75 +104,145 @@ class Problem(NamedTuple):
     def batches(self) -> int:
         return math.prod(self.batch)
 
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        return torch.float16 if self.halved else self.dtype
+
+    @property
+    def accumulator(self) -> torch.dtype:
+        return torch.float64 if self.dtype == torch.float64 else torch.float32
+
+    def elements(self, x: Operand) -> int:
+        """How many different ones an operand has."""
+        sizes, strides = (*self.batch, x.rows, x.columns), (*x.batch_strides, x.row_stride, x.column_stride)
+        return math.prod(size if step else min(size, 1) for size, step in zip(sizes, strides, strict=True))
+
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batches * -(-self.m // block_m) * -(-self.n // block_n)
 
     def key(self) -> str:
-        sizes = "x".join(str(bucket(size)) for size in (self.batches, self.m, self.n, self.k))
-        layout = "".join("t" if operand.column_major else "n" for operand in (self.a, self.b))
-        vector = min(operand.vector(self.dtype.itemsize) for operand in (self.a, self.b, self.c))
-        return f"{dtype_name(self.dtype)} {sizes} {layout} align{vector * self.dtype.itemsize}"
+        words = [
+            dtype_name(self.dtype),
+            "x".join(str(bucket(size, per_octave=4)) for size in (self.batches, self.m, self.n, self.k)),
+            "".join("t" if operand.column_major else "n" for operand in (self.a, self.b)),
+            f"align{min(x.vector(self.dtype.itemsize) for x in (self.a, self.b)) * self.dtype.itemsize}",
+            f"out={dtype_name(self.out_dtype)}" * (self.out_dtype != self.dtype),
+            self.precision,
+            self.activation and self.activation.name,
+        ]
+        return " ".join(filter(None, words))
 
     def cost(self) -> Cost:
-        elements = sum(
-            x.rows * x.columns * math.prod(size for size, step in zip(self.batch, x.batch_strides, strict=True) if step)
-            for x in (self.a, self.b, self.c)
-        )
-        return Cost(elements * self.dtype.itemsize, 2 * self.batches * self.m * self.n * self.k, self.dtype)
+        """The roof of float32 by halves is a third of float16's."""
+        moved = (self.elements(self.a) + self.elements(self.b)) * self.dtype.itemsize
+        moved += self.elements(self.c) * self.out_dtype.itemsize * (1 + self.accumulating)
+        flops = 2 * self.batches * self.m * self.n * self.k
+        if self.dtype != torch.float32 or self.precision == "ieee":
+            return Cost(moved, flops, self.dtype)
+        return Cost(moved, flops, torch.float16, slowdown=2 if self.precision == "tf32" else 3)
 
     def tolerance(self) -> float:
-        """One rounding of the result, and a random walk of K roundings in the accumulator."""
-        accumulator = torch.finfo(torch.promote_types(self.dtype, torch.float32))
-        return torch.finfo(self.dtype).eps + accumulator.eps * math.sqrt(self.k)
+        return tolerance(self.dtype, self.out_dtype, self.k) + (2e-3 if self.precision == "tf32" else 0)
 
 
-def describe(a: Any, b: Any, *, out: Any = None) -> Problem:
-    """Check a call as `torch.matmul` would, and reduce it to a `Problem`."""
-    named = {
-        name: as_tensor(x, name) for name, x in (("a", a), ("b", b), ("out", out)) if name != "out" or x is not None
-    }
-    device, dtype = same_device(named), same_dtype(named, DTYPES)
-    a, b, out = named["a"], named["b"], named.get("out")
-    mismatch = f"cannot multiply shapes {tuple(a.shape)} and {tuple(b.shape)}"
-    if a.ndim == 0 or b.ndim == 0:
+def tolerance(dtype: torch.dtype, out_dtype: torch.dtype, k: int) -> float:
+    """One rounding of the result, and K roundings in the accumulator, which tensor cores all make one way."""
+    drift = math.sqrt(k) + (k / 32 if dtype.itemsize == 2 else 0)
+    return torch.finfo(out_dtype).eps + torch.finfo(torch.promote_types(dtype, torch.float32)).eps * (drift + 4)
+
+
+def tf32_is_on() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _result_type(dtype: torch.dtype, out: torch.Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype is not None and out_dtype not in DTYPES:
+        raise TypeError(f"out_dtype is {out_dtype}; the supported types are {', '.join(map(dtype_name, DTYPES))}")
+    if out is not None and out.dtype != (out_dtype or dtype):
+        raise TypeError(
+            f"out is {dtype_name(out.dtype)}, and the result is {dtype_name(out_dtype or dtype)}; see out_dtype="
+        )
+    return out_dtype or dtype
+
+
+def result_shape(a: Sequence[int], b: Sequence[int]) -> tuple[Shape, Shape]:
+    """The batch shape and the whole shape of `torch.matmul`'s result."""
+    mismatch = f"cannot multiply shapes {tuple(a)} and {tuple(b)}"
+    if not (a and b):
         raise ValueError(f"{mismatch}: both need at least one dimension")
-    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
-    (m, k), (depth, n) = left.shape[-2:], right.shape[-2:]
-    if k != depth:
-        raise ValueError(f"{mismatch}: the inner dimensions are {k} and {depth}")
+    if a[-1] != b[-2 if len(b) > 1 else 0]:
+        raise ValueError(f"{mismatch}: the inner dimensions are {a[-1]} and {b[-2 if len(b) > 1 else 0]}")
     try:
-        batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+        batch = np.broadcast_shapes(a[:-2], b[:-2])
     except ValueError:
         raise ValueError(f"{mismatch}: the batch dimensions do not broadcast") from None
-    shape = (*batch, *([m] if a.ndim > 1 else []), *([n] if b.ndim > 1 else []))
-    if out is None:
-        result = torch.empty((*batch, m, n), dtype=dtype, device="meta")
-    else:
-        check_output(out, shape)
-        result = out.unsqueeze(-1) if b.ndim == 1 else out
-        result = result.unsqueeze(-2) if a.ndim == 1 else result
+    return batch, (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
-    views = left.expand(*batch, m, k), right.expand(*batch, k, n), result
+
+def describe(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: torch.dtype | None = None,
+    bias: Any = None,
+    activation: Any = None,
+    alpha: float = 1,
+    beta: float = 0,
+    precision: str | None = None,
+) -> Problem:
+    """Check a call as `torch.matmul` would, and reduce it to a `Problem`."""
+    a, b = as_tensor(a, "a"), as_tensor(b, "b")
+    more = {name: as_tensor(x, name) for name, x in (("out", out), ("bias", bias)) if x is not None}
+    out, bias = more.get("out"), more.get("bias")
+    device, dtype = same_device({"a": a, "b": b, **more}), same_dtype({"a": a, "b": b}, DTYPES)
+    out_dtype = _result_type(dtype, out, out_dtype)
+    if precision not in (None, "ieee", "tf32"):
+        raise ValueError(f'precision must be None, "ieee" or "tf32"; got {precision!r}')
+    if beta != 0 and out is None:
+        raise ValueError("beta scales the existing out, and needs one")
+    batch, shape = result_shape(a.shape, b.shape)
+    if out is not None:
+        check_output(out, shape)
+    results = [torch.empty(shape, device="meta") if out is None else out]
+    if bias is not None:
+        same_dtype({"bias": bias}, DTYPES)
+        if bias.ndim > len(shape) or any(x not in (1, y) for x, y in zip(bias.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, which does not broadcast to the result's {shape}")
+        results.append(bias.expand(shape))
+    results = [x.unsqueeze(-1) if b.ndim == 1 else x for x in results]
+    results = [x.unsqueeze(-2) if a.ndim == 1 else x for x in results]
+    left, right = a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+
+    views = left.expand(*batch, *left.shape[-2:]), right.expand(*batch, *right.shape[-2:]), *results
     batch, steps = collapse(batch, *(view.stride()[:-2] for view in views))
-    if batch == (1,):
-        steps = ((0,),) * 3
-    x, y, z = (
-        Operand(view.shape[-2], view.shape[-1], view.stride(-2), view.stride(-1), step, view.data_ptr() % 16 == 0)
+    x, y, *ends = (
+        Operand(*view.shape[-2:], *view.stride()[-2:], step if batch != (1,) else (0,), view.data_ptr() % 16 == 0)  # type: ignore[call-arg]
         for view, step in zip(views, steps, strict=True)
     )
-    swapped = z.column_major and n > 1
+    swapped = ends[0].column_major and (ends[0].columns > 1 or ends[0].rows > 1)
     if swapped:
-        x, y, z = y.T, x.T, z.T
-    return _fold_batch(Problem(gpu_of(device), dtype, shape, batch, x, y, z, swapped))
+        x, y, ends = y.T, x.T, [end.T for end in ends]
+    batch, x, y, ends = _fold_batch(batch, x, y, ends)
+    return Problem(
+        *(gpu_of(device), dtype, shape, batch, x, y, ends[0], swapped, out_dtype),
+        precision=(precision or ("tf32" if tf32_is_on() else None)) if dtype == torch.float32 else None,
+        bias=ends[1] if bias is not None else None,
+        bias_dtype=bias.dtype if bias is not None else None,
+        activation=find(activation),
+        scaled=alpha != 1,
+        accumulating=beta != 0,
+    )
 
 
-def _fold_batch(problem: Problem) -> Problem:
+def _fold_batch(
+    batch: Shape, a: Operand, b: Operand, ends: list[Operand]
+) -> tuple[Shape, Operand, Operand, list[Operand]]:
     """Matrices of A that follow each other in memory and share one B are one taller matrix."""
-    *outer, count = problem.batch
-    a, b, c = problem.a, problem.b, problem.c
-    stacked = problem.m == 1 or all(x.batch_strides[-1] == x.rows * x.row_stride for x in (a, c))
-    if count <= 1 or not problem.m or b.batch_strides[-1] or not stacked:
-        return problem
-    a, c = (x._replace(rows=x.rows * count, row_stride=x.batch_strides[-1] // x.rows) for x in (a, c))
-    a, b, c = (x._replace(batch_strides=x.batch_strides[:-1] or (0,)) for x in (a, b, c))
-    return problem._replace(batch=tuple(outer) or (1,), a=a, b=b, c=c)
+    *outer, count = batch
+    stacked = a.rows == 1 or all(x.batch_strides[-1] == x.rows * x.row_stride for x in (a, *ends))
+    if count <= 1 or not a.rows or b.batch_strides[-1] or not stacked:
+        return batch, a, b, ends
+    taller = [x._replace(rows=x.rows * count, row_stride=x.batch_strides[-1] // x.rows) for x in (a, *ends)]
+    b, a, *ends = (x._replace(batch_strides=x.batch_strides[:-1] or (0,)) for x in (b, *taller))
+    return tuple(outer) or (1,), a, b, ends

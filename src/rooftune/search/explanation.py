@@ -14,6 +14,7 @@ from rooftune.core import toolchain
 from rooftune.core.arrays import device_of
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import H100, gpu_of
+from rooftune.core.loading import UsageError
 from rooftune.core.op import Op, on_missing_entry, resolve
 from rooftune.core.space import Config
 from rooftune.measure.benchmark import OURS, measure
@@ -119,7 +120,10 @@ def explain_call(op: Op, call: Call, config: Mapping[str, Any] | None = None) ->
     gpu = gpu_of(device_of(call))
     with toolchain.record_launches(compile_for=None if gpu else H100) as launches:
         choice, problem = op.choose(call, config), op.entry(call, {}).problem
-        Contender.of_op(op, call, choice.config).once(private_copy(call))
+        try:
+            Contender.of_op(op, call, choice.config).once(private_copy(call))
+        except Exception as error:
+            raise UsageError(f"{op.name} fails with {choice.config}: {type(error).__name__}: {error}") from error
     card = gpu or H100
     kernels = list(dict.fromkeys(kernel_use(launch, card) for launch in launches))
     where = gpu.name if gpu else f"{card.name}, as there is no GPU here" if kernels else "the CPU"

@@ -1,0 +1,118 @@
+"""`matmul` as a `torch.library` operator, for autograd and `torch.compile`. The plain eager call never comes here."""
+
+import ast
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from rooftune.core.op import registry
+from rooftune.gemm.activations import BUILT_IN, find
+
+Tensor = torch.Tensor
+
+torch.library.define(
+    "rooftune::matmul",
+    "(Tensor a, Tensor b, Tensor? bias, ScalarType? out_dtype, str? activation, float alpha, str? precision,"
+    " str? config) -> Tensor",
+    tags=[torch.Tag.pt2_compliant_tag],
+)
+
+
+@torch.library.impl("rooftune::matmul", ["cpu", "cuda"])
+def _run(
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    out_dtype: Any,
+    activation: Any,
+    alpha: float,
+    precision: Any,
+    config: Any,
+) -> Tensor:
+    options = {"out_dtype": out_dtype, "activation": activation, "alpha": alpha, "precision": precision}
+    with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
+        return registry["gemm"].function(a, b, bias=bias, config=config and ast.literal_eval(config), **options)
+
+
+@torch.library.register_fake("rooftune::matmul")
+def _fake(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any, *rest: Any) -> Tensor:
+    return a.new_empty(torch.matmul(a, b).shape, dtype=out_dtype or a.dtype)
+
+
+def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
+    a, b, bias, _, ctx.activation, ctx.alpha, ctx.precision, _ = inputs
+    ctx.save_for_backward(a, b, bias)
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple:
+    a, b, bias = ctx.saved_tensors
+
+    def multiply(x: Tensor, y: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
+        return torch.ops.rooftune.matmul(x, y, bias, out_dtype, None, ctx.alpha, ctx.precision, None)
+
+    if activation := find(ctx.activation):
+        (gradient,) = torch.func.vjp(activation.in_pytorch, multiply(a, b, bias, gradient.dtype))[1](gradient)
+    for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if ctx.needs_input_grad[2] else None
+    gradient, left, right = gradient.to(a.dtype), a, b
+    if b.ndim == 1:
+        gradient, right = gradient.unsqueeze(-1), b.unsqueeze(-1)
+    if a.ndim == 1:
+        gradient, left = gradient.unsqueeze(-2), a.unsqueeze(0)
+    for_a = multiply(gradient, right.mT).sum_to_size(left.shape).view(a.shape) if ctx.needs_input_grad[0] else None
+    for_b = None
+    if ctx.needs_input_grad[1]:
+        if right.ndim == 2:  # one product sums over the batch too
+            left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
+        # A weight that is stored transposed gets its gradient that way round, which spares autograd a copy.
+        for_b = multiply(gradient.mT, left).mT if right.stride(-1) != 1 else multiply(left.mT, gradient)
+        for_b = for_b.sum_to_size(right.shape).reshape(b.shape)
+    return for_a, for_b, for_bias, None, None, None, None, None
+
+
+torch.library.register_autograd("rooftune::matmul", _backward, setup_context=_remember)
+
+
+def _name(activation: Any) -> str | None:
+    found = find(activation)
+    return found and found.name
+
+
+def _text(config: Mapping[str, Any] | None) -> str | None:
+    return repr(dict(config)) if config else None
+
+
+# What `torch.compiler.assume_constant_result` does, without the second that importing it takes.
+vars(_name)["_dynamo_marked_constant"] = vars(_text)["_dynamo_marked_constant"] = True
+
+
+def through_library(
+    a: Tensor,
+    b: Tensor,
+    out: Tensor | None,
+    out_dtype: Any,
+    bias: Tensor | None,
+    activation: Any,
+    alpha: float,
+    beta: float,
+    precision: Any,
+    config: Any,
+) -> Tensor:
+    """The call under autocast, autograd or `torch.compile`."""
+    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias, out))
+    if out is not None and tracked:
+        raise RuntimeError("rooftune.matmul with out= is not differentiable: leave out= out, or use torch.no_grad()")
+    if out is None and torch.is_autocast_enabled(a.device.type):
+        low = torch.get_autocast_dtype(a.device.type)
+        a, b = (x.to(low) if x.is_floating_point() and x.dtype != torch.float64 else x for x in (a, b))
+    if beta != 0:
+        if out is None:
+            raise ValueError("beta scales the existing out, and needs one")
+        bias = beta * out.to(torch.promote_types(out.dtype, torch.float32)) + (0 if bias is None else bias)
+    name = activation if isinstance(activation, str | None) else _name(activation)
+    if tracked and name is not None and name in BUILT_IN:
+        # The gradient needs the values before the activation. Keeping them costs less than a second product.
+        result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, None, float(alpha), precision, _text(config))
+        return BUILT_IN[name](result)
+    result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, name, float(alpha), precision, _text(config))
+    return result if out is None else out.copy_(result)

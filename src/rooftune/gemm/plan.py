@@ -1,0 +1,120 @@
+"""From a problem and a config to the launches that compute it: any copies, the product, and any second try."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+
+from rooftune.core.gpu import Gpu
+from rooftune.core.launch import Launch, Pointer, bind
+from rooftune.core.space import Config
+from rooftune.core.workspace import COUNTER_BYTES, SCRATCH_BYTES, workspace
+from rooftune.gemm.blocks import form_of, view_of
+from rooftune.gemm.halves import split_operands
+from rooftune.gemm.portable import portable_launch
+from rooftune.gemm.problem import Operand, Problem
+from rooftune.gemm.realign import realign
+from rooftune.gemm.space import hopper_consumers, prepared, schedule
+
+Product = Callable[[int, int, int, int, float, float], None]
+"""Takes the addresses of a, b, c and the bias, then alpha and beta."""
+
+
+def _count(problem: Problem, x: Operand) -> int:
+    return problem.batches if any(x.batch_strides) else 1
+
+
+def _realign_launch(problem: Problem, gpu: Gpu, source: Operand, target: Operand) -> Launch:
+    source, target = source.stored, target.T if source.column_major else target
+    target = target._replace(columns=-(-target.columns // 8) * 8)
+    form, columns = form_of(source, 2), min(512, triton.next_power_of_2(target.columns))
+    blocks = -(-source.rows // (4096 // columns)), -(-target.columns // columns)
+    return bind(
+        realign,
+        gpu,
+        _count(problem, source) * math.prod(blocks),
+        (Pointer(problem.dtype, source.aligned), Pointer(problem.dtype)),
+        *(*blocks, view_of(source, problem.batch, form), view_of(target, problem.batch, (8, "rows"))),
+        *(form, 4096 // columns, columns, gpu.hopper),
+        launch_pdl=gpu.hopper,
+    )
+
+
+def _split_launch(problem: Problem, gpu: Gpu, halves: Problem) -> Launch:
+    programs, views, forms, blocks = [], [], [], []
+    for source, target in ((problem.a, halves.a), (problem.b.T, halves.b.T)):
+        form = form_of(source, 4)
+        to = (form[0], "columns" if target.column_major else "rows")
+        # Lines along memory come a few at a time. Lines across it come sixteen, which fill the sectors that are read.
+        lines = 16 if source.column_major or problem.k < 2048 else 4
+        programs.append(_count(problem, source) * -(-source.rows // lines))
+        views.append(
+            (view_of(source, problem.batch, form), view_of(target._replace(batch_strides=(target.plane,)), (1,), to))
+        )
+        forms.append((form, to))
+        blocks.append((lines, 8192 // lines if problem.k > 256 else 256))
+    pointers = [Pointer(torch.float32, x.aligned) for x in (problem.a, problem.b)]
+    pointers += [Pointer(torch.float16)] * 2 + [Pointer(torch.float32)] * 2
+    fixed = programs[0], *views, forms[0][0], forms[1][0], forms[0][1], forms[1][1], *blocks, gpu.hopper
+    return bind(split_operands, gpu, sum(programs), pointers, *fixed, num_warps=16, launch_pdl=gpu.hopper)
+
+
+def _second_try(problem: Problem, gpu: Gpu, config: Config) -> Launch:
+    """Plain float32 products for the tiles that the halves left in doubt."""
+    rows = config["block_m"] // (hopper_consumers(config) if config["method"] == "hopper" else 1)
+    plain = {
+        **config,
+        "method": "portable",
+        "operands": "in place",
+        "block_m": rows,
+        "block_k": 16,
+        "stages": 3,
+        "split": 1,
+    }
+    return portable_launch(problem, gpu, Config(plain), only_doubtful=True)
+
+
+def product(problem: Problem, gpu: Gpu, config: Config) -> Product:
+    inner, plan = prepared(problem, config["operands"]), schedule(config, problem)
+    if config["method"] == "hopper":
+        from rooftune.gemm.hopper import hopper_launch
+
+        multiply = hopper_launch(inner, gpu, config)
+    else:
+        multiply = portable_launch(inner, gpu, config)
+    if inner == problem and not plan.sharers:
+        return lambda a, b, c, bias, alpha, beta: multiply(a, b, c, bias, 0, 0, 0, 0, 0, alpha, beta)
+
+    # One temporary holds it all: the partial tiles, the copies of a and b, their summaries, and the doubts.
+    pairs, halved = ((problem.a, inner.a), (problem.b, inner.b)), inner.halved
+    sizes = [plan.partial_bytes]
+    sizes += [2 * (1 + halved) * _count(problem, x) * copy.plane * (halved or copy != x) for x, copy in pairs]
+    sizes += [8 * _count(problem, x) * lines * halved for x, lines in ((problem.a, problem.m), (problem.b, problem.n))]
+    sizes += [8 * plan.tiles * halved]
+    offsets = [sum(-(-size // 256) * 256 for size in sizes[:end]) for end in range(len(sizes) + 1)]
+    _, a_copy, b_copy, a_summary, b_summary, doubts, size = offsets
+    realigns = [None if halved or copy == x else _realign_launch(problem, gpu, x, copy) for x, copy in pairs]
+    if halved:
+        split, again = _split_launch(problem, gpu, inner), _second_try(problem, gpu, config)
+    fits_workspace, device = size == a_copy <= SCRATCH_BYTES, gpu.device
+
+    def run(a: int, b: int, c: int, bias: int, alpha: float, beta: float) -> None:
+        shared = workspace(gpu) if plan.sharers else None
+        counters = 0 if shared is None else shared.data_ptr()
+        if fits_workspace:
+            return multiply(a, b, c, bias, counters, counters + COUNTER_BYTES, 0, 0, 0, alpha, beta)
+        memory = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=device)
+        at = memory.data_ptr()
+        rest = c, bias, counters, at, at + a_summary, at + b_summary, at + doubts, alpha, beta
+        if halved:
+            split(a, b, at + a_copy, at + b_copy, at + a_summary, at + b_summary)
+            multiply(at + a_copy, at + b_copy, *rest)
+            return again(a, b, *rest)
+        if realigns[0]:
+            realigns[0](a, a := at + a_copy)
+        if realigns[1]:
+            realigns[1](b, b := at + b_copy)
+        multiply(a, b, *rest)
+
+    return run

@@ -1,0 +1,79 @@
+"""The default rule: the valid config with the least modelled time."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from rooftune.core.space import ConfigError
+from rooftune.gemm.model import microseconds
+from rooftune.gemm.problem import Problem
+from rooftune.gemm.space import CONSTRAINTS, SPACE, Values, gpu_for, schedule, shared_bytes
+
+MOST_DEFAULT_PARTIAL_BYTES = 9 << 20
+"""Only a tuned or given config may take more."""
+
+_HOPPER = [(128, 256, 64), (128, 128, 64), (64, 256, 64), (128, 64, 128), (64, 128, 128), (64, 64, 128), (64, 64, 64)]
+_HOPPER_HALVES = [(128, 128, 64), (64, 128, 64), (64, 64, 64)]
+_PORTABLE_HALF = [(128, 256, 32), (128, 128, 64), (128, 128, 32), (64, 128, 32), (64, 64, 64), (64, 64, 16)]
+_PORTABLE_HALF += [(32, 32, 128), (32, 32, 32), (16, 16, 256), (16, 16, 32)]
+_PORTABLE_HALF += [(16, 64, 128), (64, 16, 128), (16, 64, 32), (64, 16, 32)]
+_PORTABLE_HALVES = [(128, 64, 32), (64, 64, 32)]
+_PORTABLE_WIDE = [(64, 64, 16), (32, 32, 32), (16, 16, 64), (16, 64, 32), (64, 16, 32)]
+_PORTABLE_FLOAT32 = [(128, 128, 16), (128, 64, 16)]
+
+
+def _tiles(problem: Problem, given: Values) -> Iterator[dict[str, Any]]:
+    """A few tiles for each way to the result, each with as many stages as pay, and no split."""
+    ways = [("hopper", "in place", _HOPPER), ("hopper", "realigned", _HOPPER), ("portable", "in place", _PORTABLE_HALF)]
+    if problem.dtype.itemsize > 2:
+        ways = [("hopper", "halves", _HOPPER_HALVES), ("portable", "halves", _PORTABLE_HALVES)]
+        ways.append(("portable", "in place", _PORTABLE_WIDE + _PORTABLE_FLOAT32 * (problem.dtype.itemsize == 4)))
+    for method, operands, tiles in ways:
+        least = 64 if method == "hopper" else 16
+        for m, n, k in tiles:
+            if given or (m <= max(least, 2 * problem.m) and n <= max(least, 2 * problem.n)):
+                config: dict[str, Any] = {"method": method, "operands": operands, "block_m": m, "block_n": n}
+                config |= {"block_k": k, "stages": 2, "split": 1, "group": 16 if n > m else 8, **given}
+                for stages in (8, 6, 5, 4, 3) if config["method"] == "hopper" else (4, 3):
+                    if shared_bytes(config | {"stages": stages}, problem) <= gpu_for(problem).shared_bytes:
+                        config["stages"] = given.get("stages", stages)
+                        break
+                yield config
+
+
+def _first_refusal(config: Values, problem: Problem) -> int | None:
+    return next((place for place, test in enumerate(CONSTRAINTS.values()) if not test(config, problem)), None)
+
+
+def _splits(config: dict[str, Any], problem: Problem, splits: list[int]) -> Iterator[tuple[float, dict[str, Any]]]:
+    """The config and ever finer splits of it, with their modelled times, until they have stopped paying."""
+    least, worse = microseconds(config, problem), 0
+    yield least, config
+    for split in splits:
+        finer = config | {"split": split}
+        plan = schedule(finer, problem)
+        if worse == 2 or plan.steps < 2 * split or plan.partial_bytes > MOST_DEFAULT_PARTIAL_BYTES:
+            return
+        time = microseconds(finer, problem)
+        least, worse = (time, 0) if time < least else (least, worse + 1)
+        yield time, finer
+
+
+@functools.lru_cache(maxsize=256)
+def _best(problem: Problem, items: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
+    given, furthest = dict(items), 0
+    timed: list[tuple[float, dict[str, Any]]] = []
+    for config in _tiles(problem, given):
+        refusal = _first_refusal(config, problem)
+        if refusal is None:
+            timed += _splits(config, problem, [] if "split" in given else SPACE["split"][1:])
+        furthest = max(furthest, refusal or 0)
+    for _, config in sorted(timed, key=lambda pair: pair[0]):
+        if _first_refusal(config, problem) is None:
+            return config
+    raise ConfigError(f"no config with {given} is valid for this problem: {list(CONSTRAINTS)[furthest]}")
+
+
+def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:
+    """The best config among those that have the `given` values."""
+    return dict(_best(problem, tuple((given or {}).items())))

@@ -1,0 +1,67 @@
+import pytest
+import torch
+from support import relative_error
+
+import rooftune
+from rooftune.gemm.activations import BUILT_IN
+from rooftune.gemm.cases import sized
+
+METHODS = [{"method": "portable"}, pytest.param({"method": "hopper"}, marks=pytest.mark.hopper)]
+
+
+@pytest.mark.parametrize("config", METHODS)
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_activations_are_pytorchs(device, config, name):
+    a, b = sized("72x136x40:nt")().args
+    bias = torch.randn(136)
+    bias[:3] = torch.tensor([torch.nan, 200, -200])
+    result = rooftune.matmul(a, b, alpha=0.3, bias=bias, activation=name, out_dtype=torch.float32, config=config)
+    expected = BUILT_IN[name](0.3 * a.double() @ b.double() + bias)
+    torch.testing.assert_close(result, expected.float(), rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize("config", METHODS)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("shape", [(), (136,), (72, 1), (2, 72, 136), (2, 1, 136)])
+def test_bias_broadcasts_and_beta_scales_out(device, config, shape, transposed):
+    a, b = sized("2x72x136x40")().args
+    bias, out = torch.randn(shape).half(), torch.randn(2, 136, 72).half().mT
+    out = out if transposed else out.contiguous()
+    expected = a.double() @ b.double() + bias - 1.5 * out.double()
+    assert relative_error(rooftune.matmul(a, b, out=out, bias=bias, beta=-1.5, config=config), expected) < 1e-3
+
+
+def test_beta_zero_does_not_read_out(device):
+    a, b = sized("40x24x16")().args
+    assert rooftune.matmul(a, b, out=torch.full((40, 24), torch.nan).half(), alpha=2, beta=0).isfinite().all()
+
+
+def test_alpha_is_exact_in_float64_and_may_change(device):
+    ones = torch.ones(16, 1, dtype=torch.float64)
+    for alpha in (0.4, 1, 0.7, 0):
+        assert (rooftune.matmul(ones, ones.T, alpha=alpha) == alpha).all()
+
+
+@pytest.mark.parametrize("config", METHODS)
+def test_a_users_own_activation(device, config):
+    from user_activation import leaky
+
+    a, b = sized("72x136x40")().args
+    expected = torch.nn.functional.leaky_relu(a.double() @ b.double(), 0.1)
+    assert relative_error(rooftune.matmul(a, b, activation=leaky, config=config), expected) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"activation": "swish"}, ValueError, "must be one of relu"),
+        ({"activation": torch.relu}, ValueError, "triton.jit"),
+        ({"bias": torch.ones(3)}, ValueError, "does not broadcast"),
+        ({"beta": 1}, ValueError, "needs one"),
+        ({"precision": "high"}, ValueError, "precision must be"),
+        ({"out_dtype": torch.int8}, TypeError, "supported types"),
+    ],
+)
+def test_bad_options_get_a_clear_error(options, error, message):
+    with pytest.raises(error, match=message):
+        rooftune.matmul(torch.ones(2, 2), torch.ones(2, 2), **options)

@@ -1,0 +1,94 @@
+import pytest
+import torch
+from support import ROOT, python, relative_error
+
+import rooftune
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def leaves(where, *shapes, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype, device=where, requires_grad=True) for shape in shapes]
+
+
+@pytest.mark.parametrize("where", DEVICES)
+@pytest.mark.parametrize(
+    ("left", "right"), [((3, 5), (5, 2)), ((5,), (5,)), ((5,), (2, 5, 3)), ((2, 3, 5), (5,)), ((2, 1, 3, 5), (2, 5, 3))]
+)
+def test_first_and_second_derivatives(where, left, right):
+    def function(a, b, bias):
+        return rooftune.matmul(a, b, bias=bias, alpha=0.5, activation="gelu")
+
+    assert torch.autograd.gradcheck(function, leaves(where, left, right, ()), fast_mode=True)
+    assert torch.autograd.gradgradcheck(function, leaves(where, left, right, ()), fast_mode=True)
+
+
+def test_a_plan_made_without_gradients_does_not_drop_them():
+    a, b = leaves("cpu", (4, 4), (4, 4))
+    with torch.no_grad():
+        assert not rooftune.matmul(a, b).requires_grad
+    assert not rooftune.matmul(a.detach(), b.detach()).requires_grad
+    assert rooftune.matmul(a, b).requires_grad
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        rooftune.matmul(a, b, out=torch.empty(4, 4, dtype=a.dtype))
+
+
+def test_the_gradient_of_a_users_activation_comes_from_its_twin():
+    pytest.importorskip("triton")
+    from user_activation import leaky
+
+    activation = leaky, lambda x: torch.nn.functional.leaky_relu(x, 0.1)
+    assert torch.autograd.gradcheck(
+        lambda a, b: rooftune.matmul(a, b, activation=activation), leaves("cpu", (3, 5), (5, 2))
+    )
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_autocast(where):
+    a, b = torch.randn(2, 32, 32, device=where)
+    assert rooftune.matmul(a, b).dtype == torch.float32
+    with torch.autocast(where, torch.bfloat16):
+        result = rooftune.matmul(a, b)
+        assert result.dtype == torch.bfloat16
+        assert relative_error(result, a @ b) < 1e-2
+    assert rooftune.matmul(a, b).dtype == torch.float32
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_opcheck(where):
+    a, b, bias = leaves(where, (2, 3, 5), (5, 2), (2,))
+    torch.library.opcheck(torch.ops.rooftune.matmul.default, (a, b, bias, None, "gelu", 0.5, None, None))
+
+
+@pytest.mark.parametrize("where", DEVICES)
+def test_compile_with_a_full_graph(where):
+    def layer(x, w, bias):
+        return rooftune.matmul(x, w.T, bias=bias, activation="silu", config={"split": 1}) + 1
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for rows in (8, 24):
+        inputs = leaves(where, (rows, 16), (8, 16), (8,))
+        results = compiled(*inputs), torch.nn.functional.silu(torch.nn.functional.linear(*inputs)) + 1
+        torch.testing.assert_close(*results)
+        torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), inputs) for x in results))
+        with torch.no_grad():
+            torch.testing.assert_close(compiled(*inputs), results[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("shape", "dtype"), [((64, 8192), torch.float16), ((1024, 1024), torch.float32)])
+def test_a_graph_replays_on_new_values(device, shape, dtype):
+    a, graph = torch.randn(shape, dtype=dtype), torch.cuda.CUDAGraph()
+    rooftune.matmul(a, a.T)
+    with torch.cuda.graph(graph):
+        result = rooftune.matmul(a, a.T)
+    for _ in range(3):
+        a.normal_()
+        graph.replay()
+        assert torch.equal(result, rooftune.matmul(a, a.T))
+
+
+def test_the_transformer_learns_the_same():
+    done = python(ROOT / "examples/transformer.py", "--tiny", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stderr
+    assert float(done.stdout.split("largest gap between the losses: ")[1]) < 1e-3

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from support import relative_error
+
+import rooftune
+from rooftune.gemm.cases import sized
+from rooftune.gemm.problem import describe
+
+
+@pytest.mark.parametrize("split", [2, 3, 16])
+@pytest.mark.parametrize("dtype", ["fp16", "fp32", "fp64"])
+def test_parts_are_summed_before_the_epilogue(device, dtype, split):
+    a, b = sized(f"2x40x24x531:{dtype}:nt")().args
+    bias, config = torch.randn(24, dtype=a.dtype), {"method": "portable", "split": split}
+    for _ in range(2):  # the first call must leave the counters at zero
+        result = rooftune.matmul(a, b, bias=bias, activation="relu", config=config)
+        assert relative_error(result, (a.double() @ b.double() + bias).relu()) <= describe(a, b).tolerance()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", [None, {"split": 32}])
+def test_halves_that_cancel_keep_float32_accuracy_and_their_bits(device, config):
+    a, b = sized("64x64x8192")().args
+    a, b = torch.cat([a, a], 1), torch.cat([b, -b])
+    b[0] += 1
+    first = rooftune.matmul(a, b, out_dtype=torch.float32, config=config)
+    assert (first - a.double() @ b.double()).abs().max() < 5e-3  # parts in float16 would be off by 0.1
+    assert all(torch.equal(rooftune.matmul(a, b, out_dtype=torch.float32, config=config), first) for _ in range(100))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("size", ["2048x2048x1024", "1544x1544x1024", "128x256x4096", "3x648x648x1024:fp32"])
+@pytest.mark.parametrize("tile", [64, 128])
+def test_stream_k_where_programs_take_several_turns(device, size, tile):
+    a, b = sized(size)().args
+    config = {"method": "hopper", "block_m": tile, "block_n": tile, "split": 2}
+    first = rooftune.matmul(a, b, config=config)
+    assert relative_error(first, a.double() @ b.double()) <= describe(a, b).tolerance()
+    assert all(torch.equal(rooftune.matmul(a, b, config=config), first) for _ in range(30))
+
+
+def test_a_split_with_empty_parts_is_refused():
+    with pytest.raises(rooftune.ConfigError, match="at least one step"):
+        rooftune.matmul(torch.ones(64, 64), torch.ones(64, 64), config={"split": 64})
