@@ -7,7 +7,7 @@ from support import ROOT, run_script
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/nufft.md", "docs/tuning.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/matmul.md", "docs/nufft.md", "docs/tuning.md"])
 def test_whole_code_blocks_run(tmp_path, page):
     if not torch.cuda.is_available():
         pytest.importorskip("finufft")

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from support import ROOT, python, relative_error
+from torch.autograd import forward_ad
 
 import rooftune
 
@@ -92,3 +93,42 @@ def test_the_transformer_learns_the_same():
     done = python(ROOT / "examples/transformer.py", "--tiny", CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr
     assert float(done.stdout.split("largest gap between the losses: ")[1]) < 1e-3
+
+
+def test_gradients_that_cannot_be_given_raise(device):
+    a = torch.randn(4, 4)
+    with pytest.raises(TypeError, match="Python numbers"):
+        rooftune.matmul(a, a, alpha=torch.ones((), requires_grad=True))
+    with pytest.raises(TypeError, match="plain dense"):
+        torch.vmap(lambda x: rooftune.matmul(x, a))(a[None])
+    with forward_ad.dual_level():
+        for function in (rooftune.matmul, lambda x, y: rooftune.grouped_matmul([x], [y])):
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                function(forward_ad.make_dual(a, a), a)
+
+
+def test_a_float32_gradient_beyond_the_range_of_float16():
+    a = torch.ones(2, 2, dtype=torch.float16, requires_grad=True)
+    result = rooftune.matmul(a, torch.eye(2).half() / 128, out_dtype=torch.float32)
+    result.backward(torch.full_like(result, 2.0**17))
+    assert (a.grad == 1024).all()
+
+
+def test_compiled_calls_check_out_and_take_any_alpha():
+    a = torch.randn(4, 4)
+    with pytest.raises(ValueError, match="shape"):
+        torch.compile(lambda x: rooftune.matmul(x[:1], x, out=torch.empty(4, 4)), backend="aot_eager")(a)
+    scaled = torch.compile(
+        lambda x: rooftune.matmul(x, x.T, alpha=x.shape[1] ** -0.5), backend="aot_eager", dynamic=True, fullgraph=True
+    )
+    for k in range(3, 15):
+        torch.testing.assert_close(scaled(torch.ones(2, k)), torch.full((2, 2), k**0.5))
+
+
+def test_a_users_activation_compiles():
+    pytest.importorskip("triton")
+    from user_activation import leaky
+
+    pair, a = (leaky, lambda x: torch.nn.functional.leaky_relu(x, 0.1)), torch.randn(4, 4)
+    compiled = torch.compile(lambda x: rooftune.matmul(x, x, activation=pair), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(a), pair[1](a @ a))

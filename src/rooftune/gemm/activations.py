@@ -39,8 +39,6 @@ def find(activation: Any) -> Activation | None:
     """From a name, a Triton function, or a pair of that and its twin in PyTorch."""
     if activation is None:
         return None
-    if isinstance(activation, list):
-        activation = tuple(activation)
     if activation not in _known:
         kernel, twin = activation if isinstance(activation, tuple) and len(activation) == 2 else (activation, None)
         if not type(kernel).__module__.startswith("triton."):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from rooftune.core.arrays import through_torch
 from rooftune.core.cache import PlanCache
@@ -12,7 +13,7 @@ from rooftune.core.declaration import Call
 from rooftune.core.op import Op
 from rooftune.core.views import extent_bytes, guard, mark_changed
 from rooftune.gemm import cases, reference, rule, space
-from rooftune.gemm.library import through_library
+from rooftune.gemm.library import refuse_tensor_factors, through_library
 from rooftune.gemm.problem import Problem, describe, tf32_is_on
 
 Tensor = torch.Tensor
@@ -41,7 +42,7 @@ def matmul(
     Half precision accumulates in float32. float32 runs on the tensor cores and is as accurate as plain float32,
     unless `precision` is "ieee" or "tf32". The result is the same kind of array as `a`, or `out` if given.
     """
-    if _is_compiling():
+    if _is_compiling() or forward_ad._current_level >= 0:
         return through_library(a, b, out, out_dtype, bias, activation, alpha, beta, precision, config)
     try:
         at_a, at_b = a.data_ptr(), b.data_ptr()
@@ -61,6 +62,8 @@ def matmul(
         )
     except AttributeError:
         key = None
+    except RuntimeError as error:
+        raise TypeError("rooftune.matmul takes plain dense tensors: not sparse ones, nor torch.func's") from error
     if key is None:
         options = {
             "out_dtype": out_dtype,
@@ -91,6 +94,7 @@ def _make_plan(
     config: Any,
 ) -> Plan:
     """The guards tell autocast, gradients and lazy negation apart, so each has a plan of its own."""
+    refuse_tensor_factors(alpha, beta)
     tensors = [x for x in (a, b, out, bias) if x is not None]
 
     def as_operator(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from rooftune.core.arrays import as_kind, as_tensor, callers_stream, dtype_name, kind_of, same_device, same_dtype
 from rooftune.core.cache import Cache
@@ -72,6 +73,8 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
             both = [as_tensor(x, name) for name, x in named.items()]
             return [as_kind(x, kind_of(a[0])) for x in grouped_matmul(both[: len(a)], both[len(a) :], config=config)]
     if not both or torch.compiler.is_compiling() or _needs_matmul(both):
+        if any(x.ndim != 2 for x in both):
+            raise ValueError("each item of a and b must be a matrix")
         return [matmul(x, y) for x, y in zip(a, b, strict=True)]
     key = len(a), config and repr(config), *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in both]
     plan = _plans.get(key)
@@ -91,7 +94,9 @@ def _needs_matmul(tensors: list[Tensor]) -> bool:
     """Gradients, autocast and lazy negation are left to `matmul`, one product at a time."""
     tracking = torch.is_grad_enabled()
     autocast = torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
-    return autocast or any(x.is_neg() or (tracking and x.requires_grad) for x in tensors)
+    return (
+        autocast or forward_ad._current_level >= 0 or any(x.is_neg() or (tracking and x.requires_grad) for x in tensors)
+    )
 
 
 def _fits(config: Mapping[str, Any], group: Group) -> bool:

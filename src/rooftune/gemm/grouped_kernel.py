@@ -4,7 +4,6 @@ The table of matrices travels in the launch's own arguments. So nothing is copie
 captured graph holds all that it needs.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -35,14 +34,22 @@ def _pick(table: tl.tuple, which: tl.tensor, FIELD: tl.constexpr, FIELDS: tl.con
 
 
 @triton.jit
+def _address(
+    like: tl.tensor, addresses: tl.tuple, which: tl.tensor, SIDE: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tensor:
+    base = _pick(addresses, which, SIDE, 3).to(like.dtype)
+    if VECTOR > 1:
+        base = tl.multiple_of(base, VECTOR * like.dtype.element_ty.primitive_bitwidth // 8)
+    return base
+
+
+@triton.jit
 def _matrix(
     like: tl.tensor, addresses: tl.tuple, views: tl.tuple, which: tl.tensor, SIDE: tl.constexpr, FORM: tl.constexpr
 ) -> tl.tuple:
-    base = _pick(addresses, which, SIDE, 2).to(like.dtype)
-    if FORM[0] > 1:
-        base = tl.multiple_of(base, FORM[0] * like.dtype.element_ty.primitive_bitwidth // 8)
-    rows, columns = _pick(views, which, 4 * SIDE, 10), _pick(views, which, 4 * SIDE + 1, 10)
-    down, across = _pick(views, which, 4 * SIDE + 2, 10), _pick(views, which, 4 * SIDE + 3, 10)
+    base = _address(like, addresses, which, SIDE, FORM[0])
+    rows, columns = _pick(views, which, 4 * SIDE, 9), _pick(views, which, 4 * SIDE + 1, 9)
+    down, across = _pick(views, which, 4 * SIDE + 2, 9), _pick(views, which, 4 * SIDE + 3, 9)
     return base, rows.to(tl.int32), columns.to(tl.int32), down, across
 
 
@@ -56,19 +63,19 @@ def grouped_products(
     C: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`views` has ten numbers for each product: the views of a and b, its first tile, and its offset in c."""
+    """A product has three addresses and nine numbers: two views and its first tile. c only gives the type."""
     which = tl.program_id(0) * 0
-    for entry in tl.static_range(1, len(views) // 10):
-        which += (2 * tl.program_id(0).to(tl.int64) + _WIDE >= views[10 * entry + 8]).to(tl.int32)
+    for entry in tl.static_range(1, len(views) // 9):
+        which += (2 * tl.program_id(0).to(tl.int64) + _WIDE >= views[9 * entry + 8]).to(tl.int32)
     a, b = _matrix(c, addresses, views, which, 0, A), _matrix(c, addresses, views, which, 1, B)
     m, k = a[1] * (A[0] if A[1] == "columns" else 1), a[2] * (A[0] if A[1] == "rows" else 1)
     n = b[2] * (B[0] if B[1] == "rows" else 1)
-    tile = tl.program_id(0) - _pick(views, which, 8, 10).to(tl.int32)
+    tile = tl.program_id(0) - _pick(views, which, 8, 9).to(tl.int32)
     _, row, column = tile_position(tile, tl.cdiv(m, TILE[0]), tl.cdiv(n, TILE[1]), 8)
     rows = row.to(tl.int64) * TILE[0] + tl.arange(0, TILE[0])
     columns = column.to(tl.int64) * TILE[1] + tl.arange(0, TILE[1])
     total = accumulate(a, b, (0, 0), rows, columns, (k * 0, tl.cdiv(k, TILE[2])), A, B, TILE[2], "ieee")
-    out = c + _pick(views, which, 9, 10) * 128, m, n // C[0], n // C[0], 1
+    out = _address(c, addresses, which, 2, C[0]), m, n // C[0], n // C[0], 1
     pointers, inside = block(out, rows, columns, C)
     tl.store(pointers, total, inside)
 
@@ -82,38 +89,35 @@ def _common_form(operands: Sequence[Operand], itemsize: int) -> Form:
 def plan_of(
     pairs: Sequence[tuple[Operand, Operand]], dtype: torch.dtype, gpu: Gpu, config: Config
 ) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
-    """The results are views of one allocation, each on a multiple of 128 elements."""
     tile, wide, device = config["tile"], _WIDE.value, gpu.device
     shapes = [(a.rows, b.columns) for a, b in pairs]
     c_form = math.gcd(16 // dtype.itemsize, *(n for _, n in shapes)), "rows"
-    offsets = [0, *itertools.accumulate(-(-m * n // 128) for m, n in shapes)]
     live, launches = [i for i, shape in enumerate(shapes) if all(shape)], []
     a_form, b_form = (_common_form([pairs[i][side] for i in live], dtype.itemsize) for side in (0, 1))
     for start in range(0, len(live), PER_LAUNCH):
         members, tiles = live[start : start + PER_LAUNCH], 0
         views: list[int] = []
         for i in members:
-            views += *matrix_of(pairs[i][0], a_form), *matrix_of(pairs[i][1], b_form), tiles, offsets[i]
+            views += *matrix_of(pairs[i][0], a_form), *matrix_of(pairs[i][1], b_form), tiles
             tiles += -(-shapes[i][0] // tile[0]) * -(-shapes[i][1] // tile[1])
         spare = next(size for size in (4, 16, PER_LAUNCH) if size >= len(members)) - len(members)
-        table = tuple(2 * number + wide for number in (*views, *[tiles] * 10 * spare))
+        table = tuple(2 * number + wide for number in (*views, *[tiles] * 9 * spare))
         launch = bind(
             grouped_products,
             gpu,
             tiles,
-            [Pointer(dtype), (wide,) * (len(table) // 5)],
+            [Pointer(dtype), (wide,) * (len(table) // 3)],
             *(table, a_form, b_form, c_form, tile),
             num_warps=8 if tile[0] * tile[1] >= 128 * 128 else 4,
             num_stages=config["stages"],
         )
-        launches.append((launch, members, [wide] * 2 * spare))
-    results = [((m, n), (n, 1), 128 * offset) for (m, n), offset in zip(shapes, offsets, strict=False)]
+        launches.append((launch, members, [wide] * 3 * spare))
+    layouts = [(shape, (max(shape[1], 1), 1)) for shape in shapes]
 
     def run(a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
-        c = torch.empty(128 * offsets[-1], dtype=dtype, device=device)
+        c = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides in layouts]
         for launch, members, padding in launches:
-            launch(c.data_ptr(), (*[2 * x.data_ptr() + wide for i in members for x in (a[i], b[i])], *padding))
-        start = c.storage_offset()
-        return [c.as_strided(shape, strides, start + offset) for shape, strides, offset in results]
+            launch(0, (*[2 * x.data_ptr() + wide for i in members for x in (a[i], b[i], c[i])], *padding))
+        return c
 
     return run

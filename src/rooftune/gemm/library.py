@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from rooftune.core.op import registry
 from rooftune.gemm.activations import BUILT_IN, find
@@ -13,7 +14,7 @@ Tensor = torch.Tensor
 
 torch.library.define(
     "rooftune::matmul",
-    "(Tensor a, Tensor b, Tensor? bias, ScalarType? out_dtype, str? activation, float alpha, str? precision,"
+    "(Tensor a, Tensor b, Tensor? bias, ScalarType? out_dtype, str? activation, Scalar alpha, str? precision,"
     " str? config) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
@@ -54,7 +55,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
     if activation := find(ctx.activation):
         (gradient,) = torch.func.vjp(activation.in_pytorch, multiply(a, b, bias, gradient.dtype))[1](gradient)
     for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if ctx.needs_input_grad[2] else None
-    gradient, left, right = gradient.to(a.dtype), a, b
+    # The gradient of a wider result may be beyond float16's range.
+    working = torch.float32 if a.dtype == torch.float16 and gradient.dtype != a.dtype else a.dtype
+    gradient, a, b = gradient.to(working), a.to(working), b.to(working)
+    left, right = a, b
     if b.ndim == 1:
         gradient, right = gradient.unsqueeze(-1), b.unsqueeze(-1)
     if a.ndim == 1:
@@ -73,17 +77,27 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
 torch.library.register_autograd("rooftune::matmul", _backward, setup_context=_remember)
 
 
-def _name(activation: Any) -> str | None:
-    found = find(activation)
+def _name(*activation: Any) -> str | None:
+    found = find(activation[0] if len(activation) == 1 else activation)
     return found and found.name
 
 
 def _text(config: Mapping[str, Any] | None) -> str | None:
-    return repr(dict(config)) if config else None
+    return (
+        repr({name: value if isinstance(value, str) else int(value) for name, value in config.items()})
+        if config
+        else None
+    )
 
 
 # What `torch.compiler.assume_constant_result` does, without the second that importing it takes.
 vars(_name)["_dynamo_marked_constant"] = vars(_text)["_dynamo_marked_constant"] = True
+
+
+def refuse_tensor_factors(alpha: Any, beta: Any) -> None:
+    """Reading one would wait for the GPU, and lose its gradient."""
+    if isinstance(alpha, Tensor) or isinstance(beta, Tensor):
+        raise TypeError("alpha and beta must be Python numbers; to scale by a tensor, multiply the result")
 
 
 def through_library(
@@ -99,7 +113,13 @@ def through_library(
     config: Any,
 ) -> Tensor:
     """The call under autocast, autograd or `torch.compile`."""
-    tracked = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (a, b, bias, out))
+    refuse_tensor_factors(alpha, beta)
+    tensors = [x for x in (a, b, bias, out) if x is not None]
+    if not all(isinstance(x, Tensor) for x in tensors):
+        raise TypeError("under torch.compile or forward-mode autograd, rooftune.matmul takes PyTorch tensors only")
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError("rooftune.matmul has no forward-mode derivative")
+    tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if out is not None and tracked:
         raise RuntimeError("rooftune.matmul with out= is not differentiable: leave out= out, or use torch.no_grad()")
     if out is None and torch.is_autocast_enabled(a.device.type):
@@ -109,10 +129,13 @@ def through_library(
         if out is None:
             raise ValueError("beta scales the existing out, and needs one")
         bias = beta * out.to(torch.promote_types(out.dtype, torch.float32)) + (0 if bias is None else bias)
-    name = activation if isinstance(activation, str | None) else _name(activation)
+    members = activation if isinstance(activation, tuple) else (activation,)
+    name = activation if isinstance(activation, str | None) else _name(*members)
     if tracked and name is not None and name in BUILT_IN:
         # The gradient needs the values before the activation. Keeping them costs less than a second product.
-        result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, None, float(alpha), precision, _text(config))
+        result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, None, alpha * 1.0, precision, _text(config))
         return BUILT_IN[name](result)
-    result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, name, float(alpha), precision, _text(config))
+    result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, name, alpha * 1.0, precision, _text(config))
+    if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
+        raise ValueError("out must have the result's shape and type")
     return result if out is None else out.copy_(result)

@@ -20,6 +20,10 @@ from rooftune.gemm.space import hopper_consumers, prepared, schedule
 Product = Callable[[int, int, int, int, float, float], None]
 """Takes the addresses of a, b, c and the bias, then alpha and beta."""
 
+_SHORT_LINES, _LONG_LINES = (16, 8192, 16, 16), (16, 8192, 4, 16)
+"""How float32 is split, for K up to 1024 and beyond: a program's warps, the elements that it holds at once, and its
+lines where they run along memory and where they run across it."""
+
 
 def _count(problem: Problem, x: Operand) -> int:
     return problem.batches if any(x.batch_strides) else 1
@@ -43,21 +47,21 @@ def _realign_launch(problem: Problem, gpu: Gpu, source: Operand, target: Operand
 
 def _split_launch(problem: Problem, gpu: Gpu, halves: Problem) -> Launch:
     programs, views, forms, blocks = [], [], [], []
+    warps, elements, along, across = _SHORT_LINES if problem.k <= 1024 else _LONG_LINES
     for source, target in ((problem.a, halves.a), (problem.b.T, halves.b.T)):
         form = form_of(source, 4)
         to = (form[0], "columns" if target.column_major else "rows")
-        # Lines along memory come a few at a time. Lines across it come sixteen, which fill the sectors that are read.
-        lines = 16 if source.column_major or problem.k < 2048 else 4
+        lines = across if source.column_major else along
         programs.append(_count(problem, source) * -(-source.rows // lines))
         views.append(
             (view_of(source, problem.batch, form), view_of(target._replace(batch_strides=(target.plane,)), (1,), to))
         )
         forms.append((form, to))
-        blocks.append((lines, 8192 // lines if problem.k > 256 else 256))
+        blocks.append((lines, min(elements // lines, 256) if problem.k <= 256 else elements // lines))
     pointers = [Pointer(torch.float32, x.aligned) for x in (problem.a, problem.b)]
     pointers += [Pointer(torch.float16)] * 2 + [Pointer(torch.float32)] * 2
     fixed = programs[0], *views, forms[0][0], forms[1][0], forms[0][1], forms[1][1], *blocks, gpu.hopper
-    return bind(split_operands, gpu, sum(programs), pointers, *fixed, num_warps=16, launch_pdl=gpu.hopper)
+    return bind(split_operands, gpu, sum(programs), pointers, *fixed, num_warps=warps, launch_pdl=gpu.hopper)
 
 
 def _second_try(problem: Problem, gpu: Gpu, config: Config) -> Launch:

@@ -157,7 +157,7 @@ def tf32_is_on() -> bool:
 
 def _result_type(dtype: torch.dtype, out: torch.Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype is not None and out_dtype not in DTYPES:
-        raise TypeError(f"out_dtype is {out_dtype}; the supported types are {', '.join(map(dtype_name, DTYPES))}")
+        raise TypeError(f"out_dtype is {out_dtype}; the supported types are {', '.join(map(str, DTYPES))}")
     if out is not None and out.dtype != (out_dtype or dtype):
         raise TypeError(
             f"out is {dtype_name(out.dtype)}, and the result is {dtype_name(out_dtype or dtype)}; see out_dtype="
