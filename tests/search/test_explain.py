@@ -28,7 +28,7 @@ def test_occupancy_and_waves(monkeypatch, registers, shared, warps, resident, li
 
 @pytest.mark.parametrize(
     ("arguments", "kernel"),
-    [("gemm --size 256x256x256", "hopper_matmul"), ("nufft --size 64x64:m=1e5", "spread_tiles")],
+    [("gemm --size 1024x1024x2048", "hopper_matmul"), ("nufft --size 64x64:m=1e5", "spread_tiles")],
 )
 def test_the_static_half_needs_no_gpu(arguments, kernel):
     pytest.importorskip("triton")

@@ -6,8 +6,8 @@ import torch
 
 from rooftune.core.launch import Pointer
 from rooftune.gemm import epilogue
-from rooftune.gemm.blocks import form_of, view_of
-from rooftune.gemm.problem import Problem
+from rooftune.gemm.blocks import view_of
+from rooftune.gemm.problem import Problem, form_of
 
 
 def shared_leading(problem: Problem) -> list[Any]:

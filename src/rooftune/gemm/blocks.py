@@ -5,20 +5,10 @@ form, (vector, run). The run says along which axis the stride is 1. Sizes along 
 multiples of the vector, and arrive divided by it. Multiplying in the kernel tells the compiler how wide it may load.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
-from rooftune.gemm.problem import Operand
-
-Form = tuple[int, str]
-
-
-def form_of(x: Operand, itemsize: int) -> Form:
-    stored = x.stored
-    run = "neither" if stored.columns > 1 and stored.column_stride != 1 else "columns" if x.column_major else "rows"
-    return math.gcd(x.vector(itemsize), stored.columns), run
+from rooftune.gemm.problem import Form, Operand
 
 
 def matrix_of(x: Operand, form: Form) -> tuple[int, int, int, int]:

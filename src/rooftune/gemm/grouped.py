@@ -79,12 +79,12 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
     key = len(a), config and repr(config), *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in both]
     plan = _plans.get(key)
     if plan is None:
-        from rooftune.gemm.grouped_kernel import plan_of
-
         group = describe(a, b)
         chosen = OP.choose(Call(a, b), config).config
         if group.gpu is None:
             return [matmul(x, y) for x, y in zip(a, b, strict=True)]
+        from rooftune.gemm.grouped_kernel import plan_of
+
         plan = plan_of(group.pairs, group.dtype, group.gpu, chosen)
         _plans.put(key, plan)
     return plan(a, b)

@@ -14,9 +14,9 @@ import triton.language as tl
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
 from rooftune.core.space import Config
-from rooftune.gemm.blocks import Form, block, form_of, matrix_of
+from rooftune.gemm.blocks import block, matrix_of
 from rooftune.gemm.portable import accumulate
-from rooftune.gemm.problem import Operand
+from rooftune.gemm.problem import Form, Operand, form_of
 from rooftune.gemm.tiling import tile_position
 
 Tensor = torch.Tensor

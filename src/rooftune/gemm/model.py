@@ -4,8 +4,7 @@ Some costs add up and others overlap. Their weights were fitted to 5000 timings 
 the benchmark cases and 170 other problems, first by least squares and then to rank each problem's best first.
 """
 
-from rooftune.gemm.blocks import form_of
-from rooftune.gemm.problem import Operand, Problem
+from rooftune.gemm.problem import Operand, Problem, form_of
 from rooftune.gemm.space import (
     Values,
     gpu_for,

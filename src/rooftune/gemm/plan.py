@@ -10,17 +10,17 @@ from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
 from rooftune.core.workspace import COUNTER_BYTES, SCRATCH_BYTES, workspace
-from rooftune.gemm.blocks import form_of, view_of
+from rooftune.gemm.blocks import view_of
 from rooftune.gemm.halves import split_operands
 from rooftune.gemm.portable import portable_launch
-from rooftune.gemm.problem import Operand, Problem
+from rooftune.gemm.problem import Operand, Problem, form_of
 from rooftune.gemm.realign import realign
 from rooftune.gemm.space import hopper_consumers, prepared, schedule
 
 Product = Callable[[int, int, int, int, float, float], None]
 """Takes the addresses of a, b, c and the bias, then alpha and beta."""
 
-_SHORT_LINES, _LONG_LINES = (16, 8192, 16, 16), (16, 8192, 4, 16)
+_SHORT_LINES, _LONG_LINES = (8, 2048, 4, 16), (16, 8192, 16, 16)
 """How float32 is split, for K up to 1024 and beyond: a program's warps, the elements that it holds at once, and its
 lines where they run along memory and where they run across it."""
 

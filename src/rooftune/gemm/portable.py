@@ -9,10 +9,10 @@ from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
 from rooftune.gemm.arguments import shared_constants, shared_leading
-from rooftune.gemm.blocks import along, block, form_of, opened, view_of
+from rooftune.gemm.blocks import along, block, opened, view_of
 from rooftune.gemm.epilogue import activated, summed
 from rooftune.gemm.halves import LOW, unscaled
-from rooftune.gemm.problem import Problem
+from rooftune.gemm.problem import Problem, form_of
 from rooftune.gemm.space import portable_warps, schedule
 from rooftune.gemm.tiling import sum_parts, tile_position
 

@@ -15,6 +15,7 @@ from rooftune.core.views import Shape, check_output, collapse
 from rooftune.gemm.activations import Activation, find
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+Form = tuple[int, str]
 
 
 class Operand(NamedTuple):
@@ -63,6 +64,13 @@ class Operand(NamedTuple):
         if not self.aligned or (stored.columns > 1 and stored.column_stride != 1):
             return 1
         return math.gcd(16 // itemsize, stored.row_stride if stored.rows > 1 else 0, *self.batch_strides)
+
+
+def form_of(x: Operand, itemsize: int) -> Form:
+    """The widest access, and the axis along which memory runs. See blocks.py."""
+    stored = x.stored
+    run = "neither" if stored.columns > 1 and stored.column_stride != 1 else "columns" if x.column_major else "rows"
+    return math.gcd(x.vector(itemsize), stored.columns), run
 
 
 class Problem(NamedTuple):

@@ -158,8 +158,13 @@ class Judge:
         written = self._written(trial)
         for place in self.pure_outputs:
             poison(written[place])
-        with poisoned_allocations(fences):
-            outputs = self._outputs(contender.once(trial), trial)
+        try:
+            with poisoned_allocations(fences):
+                outputs = self._outputs(contender.once(trial), trial)
+        except RuntimeError as error:
+            if "0 active drivers" not in str(error):
+                raise
+            raise UsageError(f"{self.op.name} needs a GPU, and there is none; `rooftune check` does not") from error
         if self._trespassed(trial):
             return Verdict(math.inf, "it changed an argument that mutates= does not name")
         if contender.is_peer and len(outputs) == len(self.expected) + len(written):
