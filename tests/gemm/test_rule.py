@@ -55,3 +55,9 @@ def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_pa
         """,
     )
     assert printed.split() == ["8"]
+
+
+def test_operands_that_tma_can_read_are_not_copied():
+    with pretend(H100), torch.device("meta"):
+        assert OP.choose(sized("3000x3000x3000:nt")()).config["operands"] == "in place"
+        assert OP.choose(sized("3001x3001x3001:nt")()).config["operands"] == "realigned"

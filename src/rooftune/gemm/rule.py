@@ -7,7 +7,7 @@ from typing import Any
 from rooftune.core.space import ConfigError
 from rooftune.gemm.model import microseconds
 from rooftune.gemm.problem import Problem
-from rooftune.gemm.space import CONSTRAINTS, SPACE, Values, gpu_for, schedule, shared_bytes
+from rooftune.gemm.space import CONSTRAINTS, SPACE, Values, gpu_for, schedule, shared_bytes, tma_can_load
 
 MOST_DEFAULT_PARTIAL_BYTES = 9 << 20
 """Only a tuned or given config may take more."""
@@ -24,7 +24,8 @@ _PORTABLE_FLOAT32 = [(128, 128, 16), (128, 64, 16)]
 
 def _tiles(problem: Problem, given: Values) -> Iterator[dict[str, Any]]:
     """A few tiles for each way to the result, each with as many stages as pay, and no split."""
-    ways = [("hopper", "in place", _HOPPER), ("hopper", "realigned", _HOPPER), ("portable", "in place", _PORTABLE_HALF)]
+    operands = "in place" if tma_can_load(problem) else "realigned"
+    ways = [("hopper", operands, _HOPPER), ("portable", "in place", _PORTABLE_HALF)]
     if problem.dtype.itemsize > 2:
         ways = [("hopper", "halves", _HOPPER_HALVES), ("portable", "halves", _PORTABLE_HALVES)]
         ways.append(("portable", "in place", _PORTABLE_WIDE + _PORTABLE_FLOAT32 * (problem.dtype.itemsize == 4)))
