@@ -161,10 +161,10 @@ class Judge:
         try:
             with poisoned_allocations(fences):
                 outputs = self._outputs(contender.once(trial), trial)
-        except RuntimeError as error:
-            if "0 active drivers" not in str(error):
+        except RuntimeError as cause:
+            if "0 active drivers" not in str(cause):
                 raise
-            raise UsageError(f"{self.op.name} needs a GPU, and there is none; `rooftune check` does not") from error
+            raise UsageError(f"{self.op.name} needs a GPU, and there is none; `rooftune check` does not") from cause
         if self._trespassed(trial):
             return Verdict(math.inf, "it changed an argument that mutates= does not name")
         if contender.is_peer and len(outputs) == len(self.expected) + len(written):
