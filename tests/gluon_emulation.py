@@ -71,6 +71,16 @@ class _Language(types.ModuleType):
         return value
 
 
+def _with_boolean_mask(method, place):
+    """The interpreter types some masks as int32, which its own loads and stores refuse from 3.9 on."""
+
+    def mended(*args, **kwargs):
+        mask = interpreter.TensorHandle(args[place].data.astype(bool), tl.int1)
+        return method(*args[:place], mask, *args[place + 1 :], **kwargs)
+
+    return mended
+
+
 def install():
     """Call before the kernels are imported."""
     language, jit = _Language("gl"), gluon.jit
@@ -97,3 +107,6 @@ def install():
         return launch_with_warps
 
     tiles.bind = bind_with_warps
+    builder = interpreter.InterpreterBuilder
+    for name, place in (("create_masked_load", 2), ("create_masked_store", 3), ("create_atomic_rmw", 4)):
+        setattr(builder, name, _with_boolean_mask(getattr(builder, name), place))

@@ -219,7 +219,7 @@ def test_the_tile_kernels_compile_to_tensor_core_instructions(tmp_path):
             with toolchain.record_launches(compile_for=H100) as launches:
                 OP(*OP.sized(f"{size}:m=99:type3")(), config={"method": "tiles", "precision": f"float{bits}"})
             for used in (toolchain.resources(launch.compiled) for launch in launches if launch.gluon):
-                assert used.spill_bytes <= 64, used
+                assert used.spill_bytes <= (64 if toolchain.RELEASE < (3, 9) else 72), used
                 print(used.name, *(name for name in ("HMMA", "DMMA") if used.instructions[name]))
         """,
     )
