@@ -1,6 +1,7 @@
 """Kernel tests run on the GPU if there is one, and in Triton's interpreter if not."""
 
 import os
+import time
 
 import hypothesis
 import pytest
@@ -13,6 +14,7 @@ if not HAS_GPU:
 import rooftune  # noqa: E402
 from rooftune.core import toolchain  # noqa: E402
 from rooftune.core.gpu import INTERPRETER, pretend  # noqa: E402
+from rooftune.measure import timer  # noqa: E402
 
 if not HAS_GPU and toolchain.INSTALLED:
     import gluon_emulation
@@ -41,8 +43,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch, request):
-    """No test sees the user's tuned configs, or another test's."""
+    """No test sees the user's tuned configs, or another test's configs or virtual clock."""
     monkeypatch.setenv("ROOFTUNE_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(timer, "time", time)
     torch.manual_seed(0)
     rooftune.clear_cache()
     yield tmp_path / "home"

@@ -56,7 +56,7 @@ def test_a_wrong_result_exits_with_1(command, ops_file):
 
 
 def test_tune_then_info(command, ops_file):
-    status, out, _ = command("tune", ops_file, "-k", "other", "--budget", 20)
+    status, out, _ = command("tune", ops_file, "-k", "other", "--budget", 600)
     assert (status, "config={'step': 1}" in out) == (0, True)
     status, out, _ = command("info")
     assert (status, "1 in " in out) == (0, True)

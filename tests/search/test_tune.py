@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from support import ROOT, python, run_script
+from virtual_clock import spend
 
 import rooftune
 from rooftune import Call, nufft
@@ -30,7 +31,9 @@ def declare(ways=("slow", "fast")):
             raise RuntimeError("out of luck")
         if way == "crashes":
             os.kill(os.getpid(), signal.SIGSEGV)
-        time.sleep({"slow": 0.004, "hangs": 1000}.get(way, 0))
+        if way == "hangs":
+            time.sleep(1000)
+        spend(0.004 if way == "slow" else 0.001)
         if way == "overruns":
             y.as_strided((len(y) + 1,), (1,))[-1] = 0
         if way != "wrong":
@@ -42,7 +45,7 @@ def declare(ways=("slow", "fast")):
 
 def test_every_kind_of_bad_config_is_dropped_with_its_reason_and_the_search_goes_on():
     op, x, y = declare(WAYS), torch.ones(500), torch.ones(500)
-    tuned = rooftune.tune(op, x, y, budget=60)
+    tuned = rooftune.tune(op, x, y, budget=600)
     assert (tuned.config, tuned.exhaustive) == ({"way": "fast"}, True)
     faults = {trial.config["way"]: trial.fault for trial in tuned.trials}
     reasons = {
@@ -64,7 +67,7 @@ def test_every_kind_of_bad_config_is_dropped_with_its_reason_and_the_search_goes
 def test_tuning_meets_each_problem_once_and_the_data_changes_once():
     op, x, y = declare(), torch.ones(500), torch.zeros(500)
     op(x, y)
-    with rooftune.tuning(budget=20):
+    with rooftune.tuning(budget=600):
         op(x, y)
         written = store.user_file().stat().st_mtime_ns
         op(x, y)
@@ -86,12 +89,10 @@ def test_trials_keep_the_kinds_strides_and_aliasing_of_the_arguments():
 def test_no_gain_keeps_the_default_and_explain_names_what_mattered():
     @rooftune.op(space={"idle": range(6), "pause": [2, 6]}, reference=lambda x: x)
     def pausing(x, *, config):
-        until = time.perf_counter() + config["pause"] / 1e3
-        while time.perf_counter() < until:
-            pass
+        spend(config["pause"] / 1024)
         return x.clone()
 
-    tuned = rooftune.tune(pausing, torch.ones(4), budget=30)
+    tuned = rooftune.tune(pausing, torch.ones(4), budget=600)
     assert (tuned.config, tuned.gain) == ({"idle": 0, "pause": 2}, None)
     explained = rooftune.explain(pausing, torch.ones(4))
     assert explained.source == "tuned"
@@ -100,9 +101,9 @@ def test_no_gain_keeps_the_default_and_explain_names_what_mattered():
 
 def test_a_wrong_default_is_replaced_and_all_wrong_is_an_error():
     x = torch.ones(9)
-    assert "THE DEFAULT FAILED" in repr(rooftune.tune(declare(["wrong", "fast"]), x, x.clone(), budget=20))
+    assert "THE DEFAULT FAILED" in repr(rooftune.tune(declare(["wrong", "fast"]), x, x.clone(), budget=600))
     with pytest.raises(TuningError, match="none of 2 configs"):
-        rooftune.tune(declare(["half", "raises"]), torch.ones(99), torch.ones(99), budget=20)
+        rooftune.tune(declare(["half", "raises"]), torch.ones(99), torch.ones(99), budget=600)
 
 
 def test_what_cannot_be_tuned_gets_a_clear_error():
@@ -151,7 +152,7 @@ def test_a_search_of_a_million_configs_is_stopped_and_resumes(tmp_path, home, ho
         while worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.05)
     before = finished()
-    done = python(tmp_path / "endless.py", 3)
+    done = python(tmp_path / "endless.py", 8)
     assert done.returncode == 0, done.stderr
     assert finished()[: len(before)] == before
     repeated = [config for config in finished()[len(before) :] if config in before]
