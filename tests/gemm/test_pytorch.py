@@ -125,6 +125,14 @@ def test_compiled_calls_check_out_and_take_any_alpha():
         torch.testing.assert_close(scaled(torch.ones(2, k)), torch.full((2, 2), k**0.5))
 
 
+def test_a_config_may_be_an_argument_of_a_dynamic_function():
+    a = torch.randn(4, 4)
+    compiled = torch.compile(
+        lambda x, config: rooftune.matmul(x, x, config=config), backend="aot_eager", dynamic=True, fullgraph=True
+    )
+    torch.testing.assert_close(compiled(a, {"method": "portable", "stages": 3}), a @ a)
+
+
 def test_a_users_activation_compiles():
     pytest.importorskip("triton")
     from user_activation import leaky

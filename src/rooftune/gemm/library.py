@@ -1,12 +1,12 @@
 """`matmul` as a `torch.library` operator, for autograd and `torch.compile`. The plain eager call never comes here."""
 
 import ast
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
+from rooftune.core.literals import literal
 from rooftune.core.op import registry
 from rooftune.gemm.activations import BUILT_IN, find
 
@@ -82,16 +82,8 @@ def _name(*activation: Any) -> str | None:
     return found and found.name
 
 
-def _text(config: Mapping[str, Any] | None) -> str | None:
-    return (
-        repr({name: value if isinstance(value, str) else int(value) for name, value in config.items()})
-        if config
-        else None
-    )
-
-
 # What `torch.compiler.assume_constant_result` does, without the second that importing it takes.
-vars(_name)["_dynamo_marked_constant"] = vars(_text)["_dynamo_marked_constant"] = True
+vars(_name)["_dynamo_marked_constant"] = True
 
 
 def refuse_tensor_factors(alpha: Any, beta: Any) -> None:
@@ -131,11 +123,12 @@ def through_library(
         bias = beta * out.to(torch.promote_types(out.dtype, torch.float32)) + (0 if bias is None else bias)
     members = activation if isinstance(activation, tuple) else (activation,)
     name = activation if isinstance(activation, str | None) else _name(*members)
-    if tracked and name is not None and name in BUILT_IN:
-        # The gradient needs the values before the activation. Keeping them costs less than a second product.
-        result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, None, alpha * 1.0, precision, _text(config))
-        return BUILT_IN[name](result)
-    result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, name, alpha * 1.0, precision, _text(config))
+    # The gradient needs the values before the activation. Keeping them costs less than a second product.
+    apart = BUILT_IN.get(name) if tracked and name is not None else None
+    fused, text = None if apart else name, literal(config) if config else None
+    result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, fused, alpha * 1.0, precision, text)
+    if apart:
+        return apart(result)
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise ValueError("out must have the result's shape and type")
     return result if out is None else out.copy_(result)
