@@ -52,3 +52,26 @@ def worst_case_error(result, expected, data):
     """Relative to the larger of the result's norm and what random data of this norm would give."""
     floor = math.sqrt(expected.shape[-1]) * float(data.to(torch.complex128).norm())
     return float((result - expected).norm()) / max(float(expected.norm()), floor)
+
+
+class Planned:
+    """A plan on random points, beside its matrix."""
+
+    def __init__(self, kind, modes, count, dtype=torch.complex64, isign=1, **options):
+        self.points, _, _, targets = random_problem(kind, modes, count, dtype)
+        self.targets, self.dtype = targets or [], dtype
+        self.plan = nufft.Plan(kind, len(modes) if kind == 3 else modes, isign=isign, dtype=dtype, **options)
+        self.plan.setpts(*self.points, **dict(zip("stu", self.targets, strict=False)))
+        grid = [k.view(*modes) for k in mode_grid(modes)]
+        grid = [(torch.fft.ifftshift(k) if options.get("modeord") else k).flatten() for k in grid]
+        waves = matrix(self.points, targets or grid, isign)
+        self.matrix, self.shapes = waves, [(count,), (len(waves),) if kind == 3 else tuple(modes)]
+        if kind == 2:
+            self.matrix, self.shapes = waves.T, self.shapes[::-1]
+
+    def random(self, *batch, adjoint=False):
+        return torch.randn(*batch, *self.shapes[adjoint], dtype=self.dtype)
+
+    def exact(self, data, adjoint=False):
+        values = data.to(torch.complex128).flatten(-len(self.shapes[adjoint]))
+        return (values @ (self.matrix.conj() if adjoint else self.matrix.T)).unflatten(-1, self.shapes[not adjoint])

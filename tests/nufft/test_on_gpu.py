@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from nufft_support import random_problem, transform, uniform
+from nufft_support import Planned, random_problem, transform, uniform
 from support import delay, relative_error
 
 import rooftune
@@ -113,6 +113,19 @@ def test_moving_points_inside_a_graph(one_call):
     points[1][5] = torch.nan
     graph.replay()
     assert result.isnan().all()
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_a_captured_adjoint_and_a_waiting_backward_pass_each_have_their_points(deterministic):
+    old, new = (Planned(2, (30, 34), 5000, deterministic=deterministic) for _ in range(2))
+    plan, graph, values, modes = old.plan, torch.cuda.CUDAGraph(), old.random(3, adjoint=True), old.random()
+    with torch.cuda.graph(graph):
+        result = plan.execute_adjoint(values)
+    waiting = plan.execute(modes.requires_grad_())
+    plan.setpts(*new.points)
+    graph.replay()
+    assert_close(result, new.exact(values, adjoint=True))
+    assert_close(torch.autograd.grad(waiting, modes, values[0])[0], old.exact(values[0], adjoint=True))
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

@@ -33,7 +33,9 @@ def _load_file(path: Path) -> list[Op]:
 
 
 def builtin_ops() -> list[Op]:
-    return sorted((op for op in registry.values() if op.folder), key=lambda op: op.name.partition(".")[0])
+    return sorted(
+        (op for op in registry.values() if op.folder), key=lambda op: (op.name.partition(".")[0], "." in op.name)
+    )
 
 
 def load(target: str) -> list[Op]:

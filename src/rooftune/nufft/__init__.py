@@ -2,7 +2,7 @@
 
 import sys
 
-from rooftune.nufft import declaration as _declaration  # noqa: F401  (registers the op)
+from rooftune.nufft import applications, declaration  # noqa: F401  (they register the ops)
 from rooftune.nufft.plan import Plan
 from rooftune.nufft.simple import (
     nufft1d1,

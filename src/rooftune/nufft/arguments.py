@@ -3,15 +3,16 @@
 import math
 import operator
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from rooftune.core.arrays import as_tensor, dtype_name, is_array, refuse_gradients, same_device
+from rooftune.core.arrays import as_tensor, dtype_name, is_array, same_device
 from rooftune.core.gpu import gpu_of
 from rooftune.core.keys import bucket
+from rooftune.core.literals import literal
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import PointSet, Problem, Span, eps_floor, not_finite
 
@@ -68,8 +69,14 @@ def make_problem(
     """The problem of a plan that has no points yet."""
     if nufft_type not in (1, 2, 3):
         raise ValueError(f"nufft_type must be 1, 2 or 3; got {nufft_type!r}")
-    for name in options.keys() - IGNORED_OPTIONS - {"modeord", "upsampfac", "gpu_spreadinterponly"}:
-        raise TypeError(f"Invalid option {name!r}")
+    for name in options:
+        if name not in IGNORED_OPTIONS and name not in (
+            "modeord",
+            "upsampfac",
+            "gpu_spreadinterponly",
+            "deterministic",
+        ):
+            raise TypeError(f"Invalid option {name!r}")
     modes, dtype, upsampling = _modes(nufft_type, n_modes), _complex_type(dtype), float(options.get("upsampfac") or 0)
     if operator.index(n_trans) < 0:
         raise ValueError(f"n_trans cannot be negative; got {n_trans}")
@@ -92,12 +99,25 @@ def make_problem(
         fft_order=bool(options.get("modeord")),
         spread_only=spread_only,
         upsampling=upsampling or (2.0 if spread_only else None),
+        deterministic=bool(options.get("deterministic")),
     )
 
 
-def _coordinates(given: tuple, names: str, problem: Problem) -> dict[str, torch.Tensor]:
-    found: dict[str, torch.Tensor] = {}
-    real = problem.dtype.to_real()
+def options_text(problem: Problem, config: Mapping[str, Any] | None) -> str:
+    """The options that would make this problem, and the config, in a form that an operator can take."""
+    options = {
+        "config": config,
+        "modeord": int(problem.fft_order),
+        "upsampfac": problem.upsampling,
+        "gpu_spreadinterponly": problem.spread_only,
+        "deterministic": problem.deterministic,
+    }
+    return literal(options)
+
+
+def _coordinates(given: tuple, names: str, problem: Problem) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    real = torch.float32 if problem.dtype == torch.complex64 else torch.float64
     for axis, (name, array) in enumerate(zip(names, given, strict=True)):
         if axis >= problem.dim:
             if array is not None and as_tensor(array, name).numel():
@@ -110,22 +130,32 @@ def _coordinates(given: tuple, names: str, problem: Problem) -> dict[str, torch.
             raise TypeError(
                 f"{name} is {dtype_name(values.dtype)}, and {dtype_name(problem.dtype)} needs {dtype_name(real)}"
             )
-        if values.ndim != 1 or (found and values.shape != found[names[0]].shape):
-            wanted = f"the shape of {names[0]}" if found else "one dimension"
+        if not (values.ndim == 1 or (values.ndim == 2 and len(values))) or (found and values.shape != found[0].shape):
+            wanted = f"the shape of {names[0]}" if found else "shape (points,), or (sets, points) for one set or more"
             raise TypeError(f"{name} must have {wanted}; got shape {tuple(values.shape)}")
-        if values.requires_grad:
-            refuse_gradients("rooftune.nufft", values)
-        found[name] = values.resolve_neg()
+        found.append(values)
     return found
 
 
-def make_point_set(problem: Problem, points: tuple, targets: tuple) -> PointSet:
-    """Check the coordinates' types and shapes. Only type 3 waits for the GPU, to learn their extents."""
+def checked_coordinates(
+    problem: Problem, points: tuple, targets: tuple
+) -> tuple[list[torch.Tensor], list[torch.Tensor], tuple[int, int, int]]:
+    """x, y, z and s, t, u as tensors, and the numbers of sets (0 for a single one), points and targets."""
     sources = _coordinates(points, "xyz", problem)
-    others = _coordinates(targets, "stu", problem) if problem.type == 3 else {}
-    gpu = gpu_of(same_device(sources | others))
-    problem = problem._replace(points=len(sources["x"]), targets=len(others.get("s", ())), gpu=gpu)
-    given = PointSet(problem, tuple(sources.values()), tuple(others.values()))
+    others = _coordinates(targets, "stu", problem) if problem.type == 3 else []
+    sets = sources[0].shape[0] if sources[0].ndim == 2 else 0
+    if others and others[0].ndim == 2:
+        if sets and sets != others[0].shape[0]:
+            raise TypeError(f"there are {sets} sets of points and {len(others[0])} of targets")
+        sets = others[0].shape[0]
+    return sources, others, (sets, sources[0].shape[-1], others[0].shape[-1] if others else 0)
+
+
+def make_point_set(problem: Problem, points: Sequence[torch.Tensor], targets: Sequence[torch.Tensor]) -> PointSet:
+    """From one set of checked coordinates. Only type 3 waits for the GPU, to learn their extents."""
+    gpu = gpu_of(same_device(dict(zip("xyz"[: len(points)] + "stu", (*points, *targets), strict=False))))
+    problem = problem._replace(points=points[0].shape[0], targets=targets[0].shape[0] if targets else 0, gpu=gpu)
+    given = PointSet(problem, tuple([x.resolve_neg() for x in points]), tuple([x.resolve_neg() for x in targets]))
     if problem.type != 3:
         return given
     if gpu and capture_id(gpu.index):

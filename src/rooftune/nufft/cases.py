@@ -34,11 +34,15 @@ BENCHMARKS = {f"type{kind}/{name}": f"{size}:type{kind}" for kind in (1, 2) for 
     "type3/2d": "1024x1024:m=2^22:eps=1e-5:type3",
     "type3/3d": "64x64x64:m=2^22:eps=1e-5:type3",
 }
+BENCHMARKS |= {
+    f"deterministic/{name}": f"{_PROBLEMS[name]}:deterministic" for name in ("3d", "plasma", "2d", "mri-2d", "cluster")
+}
 CHECKS = (
     "50:m=300:c128:eps=1e-11:type1",
     "20x31:m=300:n=2:type2",
     "8x9x10:m=100:eps=1e-2:type1",
     "9x8:m=200:eps=1e-4:type3",
+    "40:m=200:n=2:eps=1e-4:deterministic",
 )
 
 SPOKE = 512
@@ -56,21 +60,29 @@ def points(kind: str, dim: int, count: int, real: torch.dtype) -> list[torch.Ten
 
 
 def _build(
-    kind: int, modes: list[int], count: int, transforms: int, eps: float, dtype: torch.dtype, distribution: str
+    kind: int,
+    modes: list[int],
+    count: int,
+    transforms: int,
+    eps: float,
+    dtype: torch.dtype,
+    distribution: str,
+    deterministic: bool,
 ) -> tuple[PointSet, torch.Tensor]:
     dim, real = len(modes), dtype.to_real()
-    problem = make_problem(kind, dim if kind == 3 else modes, transforms, eps, None, dtype, {})
+    problem = make_problem(
+        kind, dim if kind == 3 else modes, transforms, eps, None, dtype, {"deterministic": deterministic}
+    )
     targets = [size * (torch.rand(count, dtype=real) - 0.5) for size in modes if kind == 3]
-    unused = [None] * 3
-    given = make_point_set(problem, (*points(distribution, dim, count, real), *unused)[:3], (*targets, *unused)[:3])
+    given = make_point_set(problem, points(distribution, dim, count, real), targets)
     return given, torch.randn((*[transforms] * (transforms > 1), *given.problem.input_shape), dtype=dtype)
 
 
 def sized(text: str) -> Callable[[], tuple]:
     """The case of this name. Type 3 has as many targets as points, spread over the range of the modes."""
     usage = (
-        "a nufft size is MODES[:m=POINTS][:n=TRANSFORMS][:eps=EPS][:c64|c128][:uniform|radial|cluster][:type1|2|3],"
-        " such as 256x256:m=1e6:eps=1e-4:type2"
+        "a nufft size is MODES[:m=POINTS][:n=TRANSFORMS][:eps=EPS][:c64|c128][:uniform|radial|cluster][:type1|2|3]"
+        "[:deterministic], such as 256x256:m=1e6:eps=1e-4:type2"
     )
     modes, words = parse_size(text)
     kind, count, transforms, eps, dtype, distribution = 1, math.prod(modes), 1, 1e-6, torch.complex64, "uniform"
@@ -86,8 +98,8 @@ def sized(text: str) -> Callable[[], tuple]:
             dtype = DTYPES[word]
         elif word in ("uniform", "radial", "cluster"):
             distribution = word
-        else:
+        elif word != "deterministic":
             raise ValueError(usage)
     if len(modes) > 3 or 0 in (*modes, count, transforms):
         raise ValueError(usage)
-    return functools.partial(_build, kind, modes, count, transforms, eps, dtype, distribution)
+    return functools.partial(_build, kind, modes, count, transforms, eps, dtype, distribution, "deterministic" in words)

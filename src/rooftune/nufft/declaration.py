@@ -14,7 +14,7 @@ from rooftune.core.op import Op
 from rooftune.core.space import Config
 from rooftune.nufft import cases, reference, rule, simple, space
 from rooftune.nufft.peers import PEERS
-from rooftune.nufft.problem import PointSet, Problem
+from rooftune.nufft.problem import PointSet, Problem, Way
 from rooftune.nufft.transform import Transform
 
 
@@ -36,18 +36,22 @@ def _one_call(given: PointSet, data: torch.Tensor, config: Config | None) -> Cal
     function = getattr(simple, f"nufft{problem.dim}d{problem.type}")
     more = (problem.modes,) if problem.type == 1 else given.targets
     options = {"eps": problem.eps, "isign": problem.sign, "modeord": int(problem.fft_order), "config": config}
+    options["deterministic"] = problem.deterministic
     return functools.partial(function, *given.points, data, *more, **options)
 
 
 def _parts(given: PointSet, data: torch.Tensor, *, prepared: Transform) -> dict[str, Part]:
     problem, pipeline, placed = given.problem, prepared.pipeline, prepared.placed
     assert pipeline is not None and placed is not None
+    groups = pipeline.groups(
+        data.contiguous(), prepared.execute(data), Way(problem.transforms, False, problem.deterministic)
+    )
 
     @functools.cache
     def inputs() -> list[dict[str, tuple]]:
         """For each group of transforms, each step with its arguments."""
         found: list[dict[str, tuple]] = []
-        for steps, state, out in pipeline.groups(data.contiguous(), prepared.execute(data), problem.transforms):
+        for steps, state, out in groups:
             found.append({})
             for name, step in steps.items():
                 found[-1][name] = (step, placed, state, out)
@@ -60,7 +64,7 @@ def _parts(given: PointSet, data: torch.Tensor, *, prepared: Transform) -> dict[
             step(*arguments)
 
     counts = {"spread": problem.points, "interpolate": problem.targets or problem.points}
-    names = pipeline.steps(min(pipeline.group, problem.transforms))
+    names = groups[0][0]
     return {
         **{name: Part(functools.partial(run, name), counts.get(name, 0) * problem.transforms) for name in names},
         "setpts": Part(lambda: prepared.set_points(given), problem.points + problem.targets),

@@ -29,6 +29,12 @@ def wrapped(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def quantised(value: tl.tensor, rounder: tl.tensor) -> tl.tensor:
+    """The nearest multiple of the last bit of a much larger number."""
+    return (value + rounder) - rounder
+
+
+@triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
     return ((exponent + 1023).to(tl.int64) << 52).to(tl.float64, bitcast=True)
 

@@ -17,15 +17,21 @@ class _Prepared(NamedTuple):
     options: Mapping[str, Any]
 
 
-def _plan(given: PointSet, options: Mapping[str, Any], modes: Any = None) -> Any:
-    module, problem = importlib.import_module("cufinufft"), given.problem
+def new_plan(
+    kind: int, modes: Any, transforms: int, eps: float, dtype: str, device: torch.device, **options: Any
+) -> Any:
+    module = importlib.import_module("cufinufft")
     if module.Plan.__module__.startswith("rooftune"):
         raise ImportError("rooftune.nufft.install() has taken the name cufinufft")
-    modes = modes or (problem.dim if problem.type == 3 else problem.modes)
     # At an exact power of ten, rounding may give it a wider kernel than it needs.
-    arguments = problem.type, modes, problem.transforms, 1.01 * problem.eps, problem.sign, dtype_name(problem.dtype)
-    plan = module.Plan(*arguments, modeord=int(problem.fft_order), gpu_device_id=given.device.index, **options)
-    return _set_points(plan, given)
+    return module.Plan(kind, modes, transforms, 1.01 * eps, dtype=dtype, gpu_device_id=device.index, **options)
+
+
+def _plan(given: PointSet, options: Mapping[str, Any], modes: Any = None) -> Any:
+    problem = given.problem
+    modes = modes or (problem.dim if problem.type == 3 else problem.modes)
+    arguments = problem.type, modes, problem.transforms, problem.eps, dtype_name(problem.dtype), given.device
+    return _set_points(new_plan(*arguments, isign=problem.sign, modeord=int(problem.fft_order), **options), given)
 
 
 def _set_points(plan: Any, given: PointSet) -> Any:

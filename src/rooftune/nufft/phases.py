@@ -100,7 +100,7 @@ class Factors:
     def __init__(
         self, gpu: Gpu, count: int, dim: int, data: torch.dtype, real: torch.dtype, window: Window | None
     ) -> None:
-        self.gpu, self.count, self.data, self.real, self.after = gpu, count, data, real, window is not None
+        self.gpu, self.count, self.data, self.real = gpu, count, data, real
         leading = Pointer(real), *(Pointer(data, False), 0, 0.0, 0.0, 0.0) * 3
         self._make = bind(
             make_factors, gpu, -(-count // _BLOCK), leading, count, dim, window and window.spectrum, _BLOCK
@@ -115,9 +115,12 @@ class Factors:
         self._make(factors.data_ptr(), *(word for axis in (words[0], words[0], *words)[-3:] for word in axis))
         return factors
 
-    def launch(self, transforms: int) -> Launch:
-        """A launch that takes the addresses of the target, the source, the factors and the peaks."""
-        types = (self.data, self.real) if self.after else (self.real, self.data)
+    def launch(self, transforms: int, incoming: bool) -> Launch:
+        """A launch that takes the addresses of the target, the source, the factors and the peaks.
+
+        `incoming` values go from the data's type to the working one, and the others back.
+        """
+        types = (self.real, self.data) if incoming else (self.data, self.real)
         pointers = [Pointer(kind) for kind in (*types, self.real, torch.int32)]
         scaled = self.real.itemsize < self.data.itemsize
         return bind(

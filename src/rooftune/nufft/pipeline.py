@@ -1,46 +1,23 @@
-"""The steps of a transform on the GPU, for one problem and config. A pipeline holds no data, so plans share it.
-
-    type 1    spread, FFT, crop
-    type 2    pad, FFT, interpolate
-    type 3    factors, spread, then a type 2 from that grid to the targets, and factors again
-
-All scratch memory comes from PyTorch's allocator within each call, so streams, threads and graphs share none.
-"""
+"""Placing points and running transforms on the GPU, for one problem and config. It holds no data, so plans share it."""
 
 import math
-from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
 
 import torch
 
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
-from rooftune.nufft.fft import GridFft
-from rooftune.nufft.modes import modes_launch, peaks_launch
+from rooftune.nufft import pairs, records, rule
 from rooftune.nufft.phases import Factors
-from rooftune.nufft.problem import PointSet, Problem, grids, not_finite
-from rooftune.nufft.sorting import Axis, Points, split
+from rooftune.nufft.problem import PointSet, Problem, Way, grids, not_finite
+from rooftune.nufft.sorting import Arrangement, Axis, Points, split
+from rooftune.nufft.space import SPACE
 from rooftune.nufft.stage import Stage
+from rooftune.nufft.steps import Placed, Step, Steps
 
 Tensor = torch.Tensor
 
 _TURN = 2 * (Fraction(math.pi) + Fraction(1.2246467991473532e-16))
-
-
-class Placed(NamedTuple):
-    """What `setpts` leaves in GPU memory."""
-
-    points: list[Sequence[Points]]
-    """For each stage."""
-    factors: tuple[Tensor, ...] = ()
-
-    def tensors(self) -> list[Tensor]:
-        return [tensor for stage in self.points for part in stage for tensor in part] + list(self.factors)
-
-
-Step = Callable[[Placed, Any, Tensor], Any]
-"""Takes the placed points, what the step before it returned (at first, the input), and the output."""
 
 
 class Pipeline:
@@ -53,20 +30,14 @@ class Pipeline:
             for grid, count in zip(grids(problem, config, short=True) or (), counts, strict=False)
         ]
         first, last = self.stages[0], self.stages[-1]
-        self.scaled = last.real.itemsize < self.data.itemsize
-        """Whether float64 data is worked on in float32, and so must be brought into its range and back."""
         self._scales = [split(size / _TURN) for size in last.grid.shape]
-        if problem.type == 3:
-            self._factors = [
-                Factors(gpu, count, problem.dim, self.data, last.real, window)
-                for count, window in zip(counts, (None, first.grid.window), strict=True)
-            ]
-        # Transforms go together while their grids fit in the cache, or to share a pass.
-        fitting = gpu.l2_bytes // 2 // (2 * last.real.itemsize * last.grid.cells)
-        per_pass = config["transforms"] if last.tiled else 1
-        per_launch = max(1, (1 << 28) // max(1, *counts))
-        self.group = max(per_pass, min(fitting, per_launch) // per_pass * per_pass)
-        self._steps: dict[int, dict[str, Step]] = {}
+        self._factors = [
+            Factors(gpu, count, problem.dim, self.data, last.real, window)
+            for count, window in zip(counts, (None, first.grid.window), strict=True)
+            if problem.type == 3
+        ]
+        self._steps: dict[Way, dict[str, Step]] = {}
+        self._groups: dict[int, int] = {}
 
     def set_points(self, given: PointSet, check: bool, reuse: Placed | None) -> Placed:
         """Sort the points, over `reuse` if given. If they are refused, `reuse` stays as it was."""
@@ -101,9 +72,9 @@ class Pipeline:
         def fingerprint(placed: Placed) -> list[int]:
             found = []
             for stage, parts in zip(self.stages, placed.points, strict=True):
-                for sorter, (records, _) in zip(stage.sorters.values(), parts, strict=True):
-                    words = records.view(torch.int32).view(sorter.layout.count, -1)
-                    mixed = torch.arange(len(words), device=self.device) * (not sorter.layout.sorted)
+                for layout, part in zip(stage.layouts, parts, strict=True):
+                    words = part.records.view(torch.int32).view(layout.count, -1)
+                    mixed = torch.arange(len(words), device=self.device) * (not layout.sorted)
                     for column in words.T:
                         mixed = (mixed ^ mixed >> 29) * 0x2545F4914F6CDD1D + column
                     found.append(int((mixed * mixed).sum()))
@@ -111,123 +82,80 @@ class Pipeline:
 
         return fingerprint(placed) == fingerprint(self.set_points(given, check=False, reuse=None))
 
-    def steps(self, transforms: int) -> dict[str, Step]:
-        """The named steps for a group of this many transforms."""
-        steps = self._steps.get(transforms)
+    def coordinates(self, placed: Placed) -> Tensor:
+        """The points of a type 1 or 2, as [axis, point] in float64. The caller's arrays may have changed since."""
+        parts = [records.coordinates(*part) for part in zip(self.stages[0].layouts, placed.points[0], strict=True)]
+        return torch.cat([torch.empty(self.problem.dim, 0, dtype=torch.float64, device=self.device), *parts], 1)
+
+    def in_order(self, placed: Placed, in_place: bool) -> Placed:
+        """Tiles add up a job's points in their order, so the same bits need the same order."""
+        if not self.stages[0].tiled:
+            return placed._replace(ordered=True)
+
+        def ordered(layout: Arrangement, part: Points) -> Points:
+            found = records.in_order(layout, part)
+            return Points(part.records.copy_(found) if in_place else found, part.table)
+
+        stages = zip(self.stages, placed.points, strict=True)
+        return Placed([list(map(ordered, stage.layouts, parts)) for stage, parts in stages], placed.factors, True)
+
+    def _config_for(self, transforms: int) -> Config:
+        """A call with more transforms than were planned may share the window among more. The sort is the same."""
+        if transforms <= self.problem.transforms or not self.stages[0].tiled:
+            return self.config
+        kept = {name: value for name, value in self.config.items() if name not in ("transforms", "step")}
+        return Config(rule.default(self.problem._replace(transforms=transforms), kept))
+
+    def steps(self, way: Way) -> dict[str, Step]:
+        """The named steps for one group of transforms."""
+        steps = self._steps.get(way)
         if steps is None:
-            build = (self._type1, self._type2, self._type3)[self.problem.type - 1]
-            steps = self._steps[transforms] = build(transforms)
+            config = self._config_for(way.transforms >> way.paired)
+            builder = Steps(self.problem, config, self.stages, self._factors, way)
+            if self.problem.type == 3:
+                steps = builder.between_points()
+            elif self.problem.spreads(way.adjoint):
+                steps = pairs.to_modes(builder) if way.paired else builder.to_modes()
+            else:
+                steps = pairs.to_points(builder) if way.paired else builder.to_points()
+            self._steps[way] = steps
         return steps
 
-    def groups(self, data: Tensor, out: Tensor, transforms: int) -> list[tuple[dict[str, Step], Tensor, Tensor]]:
-        """Each group's steps, input and output. Both tensors are contiguous and hold this many transforms."""
-        if transforms <= self.group:
-            return [(self.steps(transforms), data, out)]
-        inputs, outputs = (x.view(transforms, x.numel() // transforms).split(self.group) for x in (data, out))
-        return [(self.steps(len(source)), source, target) for source, target in zip(inputs, outputs, strict=True)]
+    def _group(self, transforms: int) -> int:
+        """How many transforms go together: those whose grids fit in the cache, or that share a pass."""
+        transforms = min(transforms, max(SPACE["transforms"]))
+        if transforms not in self._groups:
+            last = self.stages[-1]
+            fitting = self.gpu.l2_bytes // 2 // (2 * last.real.itemsize * last.grid.cells)
+            per_launch = max(1, (1 << 28) // max(1, self.problem.points, self.problem.targets))
+            per_pass = self._config_for(transforms)["transforms"]
+            self._groups[transforms] = max(per_pass, min(fitting, per_launch) // per_pass * per_pass)
+        return self._groups[transforms]
 
-    def execute(self, placed: Placed, data: Tensor, out: Tensor, transforms: int) -> None:
-        for steps, state, target in self.groups(data, out, transforms):
+    def groups(self, data: Tensor, out: Tensor, way: Way) -> list[tuple[dict[str, Step], Tensor, Tensor]]:
+        """Each group's steps, input and output. Both tensors are contiguous."""
+        group = self._group(way.transforms >> way.paired) << way.paired
+        if way.transforms <= group:
+            return [(self.steps(way), data, out)]
+        inputs, outputs = (x.view(way.transforms, -1).split(group) for x in (data, out))
+        return [(self.steps(Way(len(x), *way[1:])), x, y) for x, y in zip(inputs, outputs, strict=True)]
+
+    def execute(self, placed: Placed, data: Tensor, out: Tensor, way: Way) -> None:
+        for steps, state, target in self.groups(data, out, way):
             for step in steps.values():
                 state = step(placed, state, target)
 
-    def _spreading(self, transforms: int, scaled: bool) -> Step:
-        """From strengths to the first stage's grids. Returns their memory, and the address of the peaks in it."""
-        stage, scattered = self.stages[0], self.problem.type == 3
-        real = stage.spread_real
-        sides = -(-2 * transforms * stage.grid.cells * real.itemsize // 16) * 16
-        peaks_at = sides + transforms * stage.side_bytes
-        size = -(-(peaks_at + 4 * transforms) // 16) * 16 // real.itemsize
-        find_peaks = peaks_launch(self.gpu, stage.count * scaled, transforms)
-        spread = stage.transfer(stage.real if scattered else self.data, transforms, spread=True)
-        apply_factors = self._factors[0].launch(transforms) if scattered else None
-
-        def step(placed: Placed, strengths: Tensor, out: Tensor) -> tuple[Tensor, int]:
-            memory = torch.empty_strided((size,), (1,), dtype=real, device=self.device).zero_()
-            grid = memory.data_ptr()
-            peaks, source = grid + peaks_at, strengths.data_ptr()
-            if scaled:
-                find_peaks(peaks, source)
-            if apply_factors:
-                strengths = torch.empty(2 * transforms * stage.count, dtype=stage.real, device=self.device)
-                apply_factors(strengths.data_ptr(), source, placed.factors[0].data_ptr(), peaks)
-            spread(grid, strengths.data_ptr(), placed.points[0], peaks, grid + sides)
-            return memory, peaks
-
-        return step
-
-    def _padding(self, transforms: int, modes: tuple[int, ...], source: torch.dtype, scaled: bool) -> Step:
-        """From modes to the last stage's grids. Returns their memory, and the address of the peaks in it."""
-        problem, stage = self.problem, self.stages[-1]
-        size, fft_order = 2 * transforms * stage.grid.cells, problem.fft_order and problem.type == 2
-        find_peaks = peaks_launch(self.gpu, math.prod(modes) * scaled, transforms)
-        pad = modes_launch(self.gpu, stage.grid, modes, transforms, (stage.real, source), fft_order, scaled, pad=True)
-        transform = GridFft(self.gpu, stage.grid.shape, modes, transforms, stage.real, to_modes=False)
-
-        def step(placed: Placed, values: Tensor, out: Tensor) -> tuple[Tensor, int]:
-            memory = torch.empty_strided((size + 2 * transforms * scaled,), (1,), dtype=stage.real, device=self.device)
-            peaks = memory.data_ptr() + size * stage.real.itemsize
-            if scaled:
-                memory[size:].zero_()
-                find_peaks(peaks, values.data_ptr())
-            pad(memory.data_ptr(), values.data_ptr(), peaks)
-            transform(memory, problem.sign)
-            return memory, peaks
-
-        return step
-
-    def _type1(self, transforms: int) -> dict[str, Step]:
-        problem, (stage,) = self.problem, self.stages
-        real, scaled = stage.spread_real, self.scaled and stage.tiled
-        spread = self._spreading(transforms, scaled)
-        if problem.spread_only:
-
-            def spread_only(placed: Placed, strengths: Tensor, out: Tensor) -> None:
-                grids = spread(placed, strengths, out)[0]
-                out.view(-1).copy_(grids[: 2 * out.numel()].view(real.to_complex()))
-
-            return {"spread": spread_only}
-
-        transform = GridFft(self.gpu, stage.grid.shape, problem.modes, transforms, real, to_modes=True)
-        types = self.data, real
-        crop = modes_launch(
-            self.gpu, stage.grid, problem.modes, transforms, types, problem.fft_order, scaled, pad=False
-        )
-
-        def to_modes(placed: Placed, state: tuple[Tensor, int], out: Tensor) -> None:
-            memory, peaks = state
-            transform(memory, problem.sign)
-            crop(out.data_ptr(), memory.data_ptr(), peaks)
-
-        return {"spread": spread, "FFT": to_modes}
-
-    def _type2(self, transforms: int) -> dict[str, Step]:
-        problem, (stage,) = self.problem, self.stages
-        interpolate = stage.transfer(self.data, transforms, spread=False)
-
-        def to_points(placed: Placed, state: tuple[Tensor, int], out: Tensor) -> None:
-            interpolate(state[0].data_ptr(), out.data_ptr(), placed.points[0], state[1], 0)
-
-        if problem.spread_only:
-            return {
-                "interpolate": lambda placed, grids, out: to_points(placed, (grids.to(stage.real.to_complex()), 0), out)
-            }
-        return {"FFT": self._padding(transforms, problem.modes, self.data, self.scaled), "interpolate": to_points}
-
-    def _type3(self, transforms: int) -> dict[str, Step]:
-        first, last = self.stages
-        pad = self._padding(transforms, first.grid.shape, first.spread_real, scaled=False)
-        interpolate, apply_factors = (
-            last.transfer(last.real, transforms, spread=False),
-            self._factors[1].launch(transforms),
-        )
-
-        def to_grid(placed: Placed, state: tuple[Tensor, int], out: Tensor) -> tuple[Tensor, int, Tensor]:
-            return pad(placed, state[0], out)[0], state[1], state[0]  # the first grid's memory holds the peaks
-
-        def to_targets(placed: Placed, state: tuple[Tensor, int, Tensor], out: Tensor) -> None:
-            values = out if last.real == self.data else torch.empty_like(out, dtype=last.real.to_complex())
-            interpolate(state[0].data_ptr(), values.data_ptr(), placed.points[1], state[1], 0)
-            apply_factors(out.data_ptr(), values.data_ptr(), placed.factors[1].data_ptr(), state[1])
-
-        return {"spread": self._spreading(transforms, self.scaled), "FFT": to_grid, "interpolate": to_targets}
+    def execute_real(self, placed: Placed, data: Tensor, out: Tensor, way: Way) -> None:
+        """The same where `data` or `out` is real. What cannot go in pairs goes as complex numbers."""
+        problem, spreads = self.problem, self.problem.spreads(way.adjoint)
+        data, out = data.view(way.transforms, -1), out.view(way.transforms, -1)
+        pairing = problem.type != 3 and not problem.spread_only and pairs.worthwhile(self.stages[0])
+        count = way.transforms // 2 * 2 if pairing and not (data if spreads else out).is_complex() else 0
+        for source, target, paired in ((data[:count], out[:count], True), (data[count:], out[count:], False)):
+            if len(source):
+                direct = target.is_complex() or (paired and not spreads)
+                result = target if direct else torch.empty_like(target, dtype=problem.dtype)
+                source = source if paired and spreads else source.to(problem.dtype)
+                self.execute(placed, source, result, way._replace(transforms=len(source), paired=paired))
+                if not direct:
+                    target.copy_(result.real)

@@ -11,7 +11,7 @@ import triton.language as tl
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
-from rooftune.nufft.device import range_scale, window
+from rooftune.nufft.device import quantised, range_scale, window
 from rooftune.nufft.sorting import Arrangement
 
 
@@ -42,6 +42,7 @@ def pointwise(
     SCALED: tl.constexpr,
     POINTS: tl.constexpr,
     SPREAD: tl.constexpr,
+    LIMBS: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = WINDOW[0]
     real = records.dtype.element_ty
@@ -57,7 +58,7 @@ def pointwise(
     if SORTED:
         index = tl.load(records.to(tl.pointer_type(tl.int64 if real == tl.float64 else tl.int32)) + DIM, inside, 0)
     values += 2 * (transform * stride + index) + part
-    grid += 2 * transform * cells
+    grid += 2 * transform * cells * (LIMBS if LIMBS else 1)
 
     x = tl.load(records + DIM - 1, inside, 0.0)
     column = 2 * _periodic(tl.load(first_cells + DIM - 1, inside, 0) + lane, nx, NARROW).to(tl.int64) + part
@@ -82,7 +83,15 @@ def pointwise(
             if DIM > 1:
                 weight, row = weight_z * window(y - j, WINDOW, 1.0), plane + _periodic(first_y + j, ny, NARROW)
                 row = row.to(tl.int64) * nx
-            if SPREAD:
+            if LIMBS:
+                rest = line * weight
+                for limb in tl.static_range(LIMBS):
+                    term = quantised(rest, tl.load(sides + transform * LIMBS + limb))
+                    tl.atomic_add(
+                        grid + 2 * limb * cells.to(tl.int64) + (2 * row + column), term, active, sem="relaxed"
+                    )
+                    rest -= term
+            elif SPREAD:
                 tl.atomic_add(grid + (2 * row + column), line * weight, active, sem="relaxed")
             else:
                 line += tl.load(grid + (2 * row + column), active, 0.0) * weight
@@ -94,9 +103,16 @@ def pointwise(
 
 
 def pointwise_launch(
-    gpu: Gpu, layout: Arrangement, config: Config, data: torch.dtype, stride: int, transforms: int, spread: bool
+    gpu: Gpu,
+    layout: Arrangement,
+    config: Config,
+    data: torch.dtype,
+    stride: int,
+    transforms: int,
+    spread: bool,
+    limbs: int,
 ) -> Launch:
-    """A launch that takes the addresses of the grid, values, records, first cells, peaks and side tiles (unused)."""
+    """A launch that takes the addresses of the grid, values, records, first cells, peaks and rounders."""
     grid, width = layout.grid, layout.grid.window.width
     points = (1024 if len(grid.shape) == 1 else 256) // triton.next_power_of_2(width)
     types = torch.float64 if spread else layout.real, data, layout.real, torch.int32, torch.int32, torch.float64
@@ -107,5 +123,5 @@ def pointwise_launch(
         [Pointer(kind) for kind in types],
         *(layout.count, stride, grid.cells, *(1, 1, *grid.shape)[-3:]),
         *(len(grid.shape), (width, *grid.window.coefficients), layout.sorted, min(grid.shape) < width),
-        *(layout.real.itemsize < data.itemsize, points, spread),
+        *(layout.real.itemsize < data.itemsize, points, spread, limbs),
     )

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Problem(NamedTuple):
     spread_only: bool = False
     upsampling: float | None = None
     """The factor that the caller asked for, if any."""
+    deterministic: bool = False
     points: int = 0
     targets: int = 0
     gpu: Gpu | None = None
@@ -44,11 +45,20 @@ class Problem(NamedTuple):
 
     @property
     def input_shape(self) -> Shape:
-        return self.modes if self.type == 2 else (self.points,)
+        return self.shapes(False, self.points, self.targets)[0]
 
     @property
     def output_shape(self) -> Shape:
-        return self.modes if self.type == 1 else (self.points if self.type == 2 else self.targets,)
+        return self.shapes(False, self.points, self.targets)[1]
+
+    def spreads(self, adjoint: bool) -> bool:
+        """Whether a call in this direction starts from values at points."""
+        return self.type == 3 or (self.type == 1) != adjoint
+
+    def shapes(self, adjoint: bool, points: int, targets: int) -> tuple[Shape, Shape]:
+        """Those of one transform's input and output in this direction."""
+        other = (targets,) if self.type == 3 else self.modes
+        return (other, (points,)) if (self.type == 2) != adjoint else ((points,), other)
 
     @property
     def design_eps(self) -> float:
@@ -68,6 +78,7 @@ class Problem(NamedTuple):
             f"targets={bucket(self.targets, per_octave=1)}" * (self.type == 3),
             f"upsampfac={self.upsampling}" * (self.upsampling is not None),
             "spread-only" * self.spread_only,
+            "deterministic" * self.deterministic,
         ]
         return " ".join(filter(None, words))
 
@@ -78,6 +89,16 @@ class Problem(NamedTuple):
 
     def tolerance(self) -> float:
         return 2 * self.eps
+
+
+class Way(NamedTuple):
+    """What may differ between calls on the same points."""
+
+    transforms: int
+    adjoint: bool = False
+    deterministic: bool = False
+    paired: bool = False
+    """Whether the values at the points are real, and go two at a time as the parts of a complex number."""
 
 
 class Span(NamedTuple):
@@ -102,13 +123,22 @@ class PointSet:
     def device(self) -> torch.device:
         return self.points[0].device
 
+    def shapes(self, adjoint: bool) -> tuple[Shape, Shape]:
+        return self.problem.shapes(adjoint, self.problem.points, self.problem.targets)
+
 
 def not_finite(coordinates: tuple[torch.Tensor, ...], names: str = "xyz") -> ValueError:
     """The error for the first coordinate that is NaN or infinite."""
     for name, values in zip(names, coordinates, strict=False):
-        for index in values.isfinite().logical_not_().nonzero()[:1, 0].tolist():
-            return ValueError(f"{name}[{index}] is {float(values[index])}; every coordinate must be finite")
+        for index in values.isfinite().logical_not_().nonzero()[:1].tolist():
+            return ValueError(f"{name}{index} is {float(values[tuple(index)])}; every coordinate must be finite")
     return ValueError("every coordinate must be finite")
+
+
+def frequencies(modes: Sequence[int], fft_order: bool, device: torch.device) -> list[torch.Tensor]:
+    """The mode numbers along each axis."""
+    increasing = [torch.arange(size, device=device) - size // 2 for size in modes]
+    return [k.roll(-(k.shape[0] // 2)) for k in increasing] if fft_order else increasing
 
 
 def eps_floor(dtype: torch.dtype, longest_axis: int) -> float:

@@ -6,7 +6,7 @@ import math
 import torch
 
 from rooftune.core.declaration import Expected
-from rooftune.nufft.problem import PointSet, Problem
+from rooftune.nufft.problem import PointSet, frequencies
 
 Tensor = torch.Tensor
 
@@ -25,11 +25,6 @@ def _waves(rates: Tensor, x: Tensor, sign: int) -> Tensor:
     )
 
 
-def _frequencies(problem: Problem, device: torch.device) -> list[Tensor]:
-    increasing = [torch.arange(size, device=device) - size // 2 for size in problem.modes]
-    return [k.roll(-(len(k) // 2)) for k in increasing] if problem.fft_order else increasing
-
-
 def _sample(size: int, count: int | None, device: torch.device) -> Tensor:
     """One index from each of `count` equal stretches, since the error varies along an axis."""
     if count is None or size <= count:
@@ -41,7 +36,7 @@ def _sample(size: int, count: int | None, device: torch.device) -> Tensor:
 def _type1(given: PointSet, data: Tensor, sampled: bool) -> tuple[Tensor, Tensor]:
     problem, device = given.problem, data.device
     picks = [_sample(size, (256, 48, 16)[problem.dim - 1] if sampled else None, device) for size in problem.modes]
-    rates = [k[pick] for k, pick in zip(_frequencies(problem, device), picks, strict=True)]
+    rates = [k[pick] for k, pick in zip(frequencies(problem.modes, problem.fft_order, device), picks, strict=True)]
     index = picks[0]
     for size, pick in zip(problem.modes[1:], picks[1:], strict=True):
         index = (index[:, None] * size + pick).flatten()
@@ -60,7 +55,10 @@ def _type1(given: PointSet, data: Tensor, sampled: bool) -> tuple[Tensor, Tensor
 
 def _type2(given: PointSet, data: Tensor, sampled: bool) -> tuple[Tensor, Tensor]:
     problem, device = given.problem, data.device
-    index, rates = _sample(problem.points, 512 if sampled else None, device), _frequencies(problem, device)
+    index, rates = (
+        _sample(problem.points, 512 if sampled else None, device),
+        frequencies(problem.modes, problem.fft_order, device),
+    )
     step = max(1, _CHUNK // max(1, len(data) * math.prod(problem.modes[:-1]), problem.modes[-1]))
     columns = []
     for pick in index.split(step):

@@ -6,14 +6,22 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
+import torch
+
 from rooftune.core.arrays import shape_and_dtype
 from rooftune.nufft.plan import Plan
 
 _describing = ContextVar("describing", default=False)
+_COMPLEX_OF = {
+    torch.float32: torch.complex64,
+    torch.float64: torch.complex128,
+    "float32": "complex64",
+    "float64": "complex128",
+}
 
 
 class _OneCall(Plan):
-    _refuses_capture = False  # it lives for one call, so the graph's pool can own all its memory
+    _one_call = True
 
 
 def _plan(
@@ -29,9 +37,13 @@ def _plan(
 ) -> Plan:
     dim = len(points)
     shape, dtype = shape_and_dtype(data, "data")
-    item = dim if nufft_type == 2 else 1
-    if len(shape) < item:
-        raise TypeError(f"data must have {item} dimensions, or more for a batch; got shape {shape}")
+    dtype = _COMPLEX_OF.get(dtype if isinstance(dtype, torch.dtype) else dtype.name, dtype)
+    item, sets = (
+        dim if nufft_type == 2 else 1,
+        any(len(getattr(side[0], "shape", ())) == 2 for side in (points, targets) if side),
+    )
+    if len(shape) < item + sets:
+        raise TypeError(f"data must have {item + sets} dimensions, or more for a batch; got shape {shape}")
     if nufft_type != 1:
         n_modes = shape[-dim:] if nufft_type == 2 else dim
     elif n_modes is None:
@@ -41,16 +53,29 @@ def _plan(
     elif dim > 1 and not hasattr(n_modes, "__len__"):
         n_modes = (n_modes,) * dim
     check = options.pop("check", True)
-    plan = _OneCall(nufft_type, n_modes, math.prod(shape[:-item]), eps, isign, dtype, **options)
+    plan = _OneCall(nufft_type, n_modes, math.prod(shape[sets:-item]), eps, isign, dtype, **options)
     if plan.dim != dim:
         raise TypeError(f"n_modes must have {dim} axes; got {plan.n_modes}")
     plan.setpts(*points, *(None,) * (3 - dim), *targets, check=check)
     return plan
 
 
-def _call(nufft_type: int, points: tuple, data: Any, targets: tuple, n_modes: Any, out: Any, *rest: Any) -> Any:
-    plan = _plan(nufft_type, points, data, targets, n_modes, out, *rest)
-    return plan.as_op_call(data) if _describing.get() else plan.execute(data, out)
+def _call(
+    nufft_type: int,
+    points: tuple,
+    data: Any,
+    targets: tuple,
+    n_modes: Any,
+    out: Any,
+    eps: float,
+    isign: int,
+    options: dict,
+) -> Any:
+    real = options.pop("real", False)
+    plan = _plan(nufft_type, points, data, targets, n_modes, out, eps, isign, options)
+    if not torch.compiler.is_compiling() and _describing.get():
+        return plan.as_op_call(data)
+    return plan.execute(data, out, real=real)
 
 
 def _as_op_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,10 @@ SEGMENT = 1 << 30
 """Places and indices have 32 bits, so more points than this are handled as several sets."""
 
 Transfer = Callable[[int, int, Sequence[Points], int, int], None]
-"""Takes the addresses of the grid and the values, the points, and the addresses of the peaks and side tiles."""
+"""Takes the addresses of the grid and the values, the points, and the addresses of the peaks and the side tiles.
+
+With limbs, the rounders of exact.py take the place of the side tiles.
+"""
 
 
 class Stage:
@@ -28,7 +31,8 @@ class Stage:
             start: Sorter(gpu, self._arrangement(min(SEGMENT, count - start), eps), coordinates)
             for start in range(0, count, SEGMENT)
         }
-        sides = max((sorter.layout.sides for sorter in self.sorters.values()), default=0)
+        self.layouts = [sorter.layout for sorter in self.sorters.values()]
+        sides = max((layout.sides for layout in self.layouts), default=0)
         self.side_bytes = sides * 16 * max(math.prod(grid.tile), 8 * grid.tile[-1])
         """What spreading needs per transform, zeroed, beside the grid."""
 
@@ -59,7 +63,7 @@ class Stage:
             sorter.place(part, tally, target)
         return points
 
-    def transfer(self, data: torch.dtype, transforms: int, spread: bool) -> Transfer:
+    def transfer(self, config: Config, data: torch.dtype, transforms: int, spread: bool, limbs: int = 0) -> Transfer:
         """Spreading or interpolation, for values whose parts have the type `data`."""
         if self.tiled:
             from rooftune.nufft.tiles import tile_launch as make_launch
@@ -68,7 +72,7 @@ class Stage:
         launches = [
             (
                 2 * start * data.itemsize,
-                make_launch(self.gpu, sorter.layout, self.config, data, self.count, transforms, spread),
+                make_launch(self.gpu, sorter.layout, config, data, self.count, transforms, spread, limbs),
             )
             for start, sorter in self.sorters.items()
         ]

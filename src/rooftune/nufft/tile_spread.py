@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rooftune.nufft.device import range_scale
+from rooftune.nufft.device import quantised, range_scale
 from rooftune.nufft.halves import magnitude, matmul, multiply, normalising, pieces
 from rooftune.nufft.tile_parts import (
     LIFT,
@@ -81,6 +81,7 @@ def spread_tiles(
     ROWS: gl.constexpr,
     WIDE: gl.constexpr,
     SIDES: gl.constexpr,
+    LIMBS: gl.constexpr,
 ) -> None:
     DIM: gl.constexpr = SHAPE[0]
     Z: gl.constexpr = SHAPE[1]
@@ -161,7 +162,14 @@ def spread_tiles(
     for t in gl.static_range(PASS):
         if first + t < transforms:
             tile = gl.convert_layout(gl.join(totals[2 * t], totals[2 * t + 1]), where.type.layout)
-            if SIDES and side >= 0:
+            if LIMBS:
+                rest = tile.to(gl.float64)
+                for limb in gl.static_range(LIMBS):
+                    rounder = gl.load(sides + (first + t) * LIMBS + limb)
+                    term = quantised(rest, rounder * ranges[t] if SCALED else rounder)
+                    _add(grid + 2 * ((first + t) * LIMBS + limb) * cells + where, term, DIM)
+                    rest -= term
+            elif SIDES and side >= 0:
                 own = sides + ((first + t) * side_count + side).to(gl.int64) * (2 * X * Z * Y)
                 _add(own + _side_offsets(SHAPE, TILE), tile, DIM)
             else:

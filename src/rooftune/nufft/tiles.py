@@ -23,26 +23,35 @@ from rooftune.nufft.tile_spread import drain_sides, spread_tiles
 
 
 def tile_launch(
-    gpu: Gpu, layout: Arrangement, config: Config, data: torch.dtype, stride: int, transforms: int, spread: bool
+    gpu: Gpu,
+    layout: Arrangement,
+    config: Config,
+    data: torch.dtype,
+    stride: int,
+    transforms: int,
+    spread: bool,
+    limbs: int,
 ) -> Launch:
-    """A launch that takes the addresses of the grid, values, records, jobs, peaks and side tiles."""
+    """A launch that takes the addresses of the grid, values, records, jobs, peaks, and side tiles or rounders."""
     grid, precision, per_pass = layout.grid, config["precision"], min(config["transforms"], transforms)
     dim, sizes, wide = len(grid.shape), (1, 1, *grid.shape)[-3:], 2 * grid.cells >= 1 << 31
     shape = (dim, *(1, 8)[: 3 - dim], *grid.tile, *(1, 1, *grid.bin_shape)[-3:])
     window = (grid.window.width, *grid.window.coefficients)
     rows = toolchain.FLOAT64_MMA_ROWS if precision == "float64" else 16
     constants = shape, window, precision, per_pass, config["step"], rows, wide
-    pointers = [Pointer(kind) for kind in (layout.real, data, layout.real, torch.int32, torch.int32, torch.float64)]
+    summed = torch.float64 if limbs else layout.real
+    pointers = [Pointer(kind) for kind in (summed, data, layout.real, torch.int32, torch.int32, torch.float64)]
     programs, warps = layout.jobs * -(-transforms // per_pass), tile_warps(config)
     counts = layout.jobs, transforms, stride, grid.cells, *sizes
     if not spread:
         return bind(interpolate_tiles, gpu, programs, pointers, *counts, *constants, num_warps=warps)
 
     # At 168 registers a third warp fits on each scheduler, and the smallest float32 tile needs barely more.
-    registers = 168 if (precision, config["step"], tile_words(config)) == ("float32", 16, 2048) else None
-    fixed = *counts, layout.sides, *constants, layout.sides > 0
+    registers = 168 if (precision, config["step"], tile_words(config), limbs) == ("float32", 16, 2048, 0) else None
+    with_sides = layout.sides > 0 and not limbs
+    fixed = *counts, layout.sides, *constants, with_sides, limbs
     launch = bind(spread_tiles, gpu, programs, pointers, *fixed, num_warps=warps, maxnreg=registers)
-    if not layout.sides:
+    if not with_sides:
         return launch
     leading = pointers[0], pointers[5], pointers[3]
     drain = bind(drain_sides, gpu, layout.sides * transforms, leading, grid.cells, *sizes, layout.sides, shape, wide)

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rooftune.core.arrays import dtype_name, refuse_gradients, same_device, stream_of
+from rooftune.core.arrays import same_device, stream_of
 from rooftune.core.cache import Cache
 from rooftune.core.declaration import Call
+from rooftune.core.gpu import Gpu
 from rooftune.core.launch import current_stream
 from rooftune.core.op import on_missing_entry, registry
 from rooftune.core.space import Config
@@ -16,13 +17,17 @@ from rooftune.core.views import check_output, guard, mark_changed
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.arguments import too_large
 from rooftune.nufft.cpu import CpuTransform
-from rooftune.nufft.problem import PointSet, Problem
+from rooftune.nufft.problem import PointSet, Problem, Way
+from rooftune.nufft.shapes import batch_axes, check_out, result_type
 from rooftune.nufft.space import grid_bytes
 
 if TYPE_CHECKING:
-    from rooftune.nufft.pipeline import Pipeline, Placed
+    from rooftune.nufft.pipeline import Pipeline
+    from rooftune.nufft.steps import Placed
 
 Tensor = torch.Tensor
+
+_deterministic = torch._C._get_deterministic_algorithms
 
 _pipelines: "Cache[tuple[Problem, str], Pipeline]" = Cache(32)
 _captured_pipelines: "set[Pipeline]" = set()
@@ -36,7 +41,7 @@ def random_data(given: PointSet) -> Tensor:
     return torch.randn(shape, dtype=problem.dtype, device=given.device, generator=generator)
 
 
-def _pipeline(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline":
+def pipeline_for(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline":
     problem, key = given.problem, (given.problem, repr(config))
     pipeline = _pipelines.get(key)
     if pipeline is None:
@@ -51,6 +56,10 @@ def _pipeline(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline":
     return pipeline
 
 
+def _stream(gpu: Gpu) -> int:
+    return current_stream(gpu.index) if gpu.index >= 0 else 0
+
+
 class _Checked(NamedTuple):
     """What is known of the last call's tensors, which spares the next like call its checks."""
 
@@ -58,6 +67,8 @@ class _Checked(NamedTuple):
     out_fits: Callable[[Any], bool]
     shape: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
+    dtype: torch.dtype = torch.complex64
+    way: Way = Way(0)
     plain: bool = False
     """Whether the kernels can use their memory as it is."""
 
@@ -71,7 +82,8 @@ class Transform:
         self.given: PointSet | None = None
         self.pipeline: Pipeline | None = None
         self.placed: Placed | None = None
-        self._checked = _UNCHECKED
+        self._checked: dict[tuple[bool, bool], _Checked] = {}
+        """For each direction, and for complex and real results."""
         self._on_cpu: CpuTransform | None = None
         self._streams: list[int] = []
         """Where the placed points have been used: first the stream that wrote them."""
@@ -83,25 +95,32 @@ class Transform:
     def config(self) -> Config | None:
         return self.pipeline.config if self.pipeline else None
 
+    @property
+    def device(self) -> torch.device:
+        assert self.given is not None
+        return self.given.device
+
     def set_points(self, given: PointSet, check: bool = True) -> "Transform":
         """Take new points. If they are refused, the old ones stay."""
         gpu = given.problem.gpu
         if gpu is None:
             self._on_cpu, self.pipeline, self.placed = CpuTransform(given, check), None, None
         else:
-            pipeline, capturing = _pipeline(given, self.wanted_config), capture_id(gpu.index)
+            pipeline, capturing = pipeline_for(given, self.wanted_config), capture_id(gpu.index)
             # The same memory serves again, so that a captured `execute` sees the new points.
             old, same = self.pipeline, (pipeline.problem, pipeline.config)
             reuse = self.placed if old and (old.problem, old.config) == same else self._in_graphs.get(same)
-            stream = current_stream(gpu.index) if gpu.index >= 0 else 0
+            stream = _stream(gpu)
             if reuse and reuse is self.placed and not capturing and self._streams != [stream]:
                 self._follow(self._streams, given.device)
             self.placed = pipeline.set_points(given, check and not capturing, reuse)
+            if given.problem.deterministic or _deterministic():
+                self.placed = pipeline.in_order(self.placed, in_place=True)
             self._on_cpu, self.pipeline, self._streams = None, pipeline, [stream]
             if capturing:
                 self._keep_for_graph()
         if self.given is None or (self.given.problem, self.given.device) != (given.problem, given.device):
-            self._checked = _UNCHECKED
+            self._checked = {}
         self.given = given
         return self
 
@@ -128,62 +147,75 @@ class Transform:
         self._in_graphs[self.pipeline.problem, self.pipeline.config] = self.placed
         self._kept |= {id(tensor): tensor for tensor in self.placed.tensors()}
 
-    def execute(self, data: Tensor, out: Tensor | None = None) -> Tensor:
-        given = self.given
-        if given is None:
-            raise RuntimeError("the plan has no points yet: call setpts before execute")
-        problem = given.problem
-        data_fits, out_fits, shape, strides, plain = self._checked
+    def snapshot(self) -> "Transform":
+        """A copy that keeps the present points."""
+        copy = Transform(self.wanted_config)
+        copy.given, copy.pipeline, copy._on_cpu = self.given, self.pipeline, self._on_cpu
+        if self.pipeline and self.placed:
+            copy.placed, copy._streams = self._ready(self.pipeline).clone(), [_stream(self.pipeline.gpu)]
+        return copy
+
+    def coordinates(self) -> Tensor:
+        """The points of a type 1 or 2 as they were given, or folded: [axis, point] in float64."""
+        if self._on_cpu is not None:
+            return self._on_cpu.coordinates()
+        assert self.pipeline is not None
+        return self.pipeline.coordinates(self._ready(self.pipeline))
+
+    def _ready(self, pipeline: "Pipeline") -> "Placed":
+        """The placed points, for use on the current stream."""
+        assert self.placed is not None
+        index = pipeline.gpu.index
+        if capture_id(index):
+            self._keep_for_graph()
+        elif index >= 0 and current_stream(index) not in self._streams:
+            self._follow(self._streams[:1], pipeline.device)
+            self._streams.append(current_stream(index))
+        return self.placed
+
+    def execute(self, data: Tensor, out: Tensor | None = None, adjoint: bool = False, real: bool = False) -> Tensor:
+        given, pipeline = self.given, self.pipeline
+        assert given is not None
+        data_fits, out_fits, shape, strides, dtype, way, plain = self._checked.get((adjoint, real), _UNCHECKED)
         if not (data_fits(data) and out_fits(out)):
-            _, _, shape, strides, plain = self._checked = _check(given, data, out)
+            checked = self._checked[adjoint, real] = _check(given, data, out, adjoint, real)
+            _, _, shape, strides, dtype, way, plain = checked
+        if _deterministic():
+            way = way._replace(deterministic=True)
         direct = out is not None and plain and not -data.nbytes < data.data_ptr() - out.data_ptr() < out.nbytes
         if not plain:
-            refuse_gradients("rooftune.nufft", data, out)
             data = data.resolve_conj().resolve_neg().contiguous()
         result = (
-            out
-            if direct and out is not None
-            else torch.empty_strided(shape, strides, dtype=problem.dtype, device=data.device)
+            out if direct and out is not None else torch.empty_strided(shape, strides, dtype=dtype, device=data.device)
         )
 
-        if self._on_cpu is not None:
-            self._on_cpu.execute(data, result)
-        elif not data.numel() or not result.numel():
+        if not data.numel() or not result.numel():
             result.zero_()
+        elif self._on_cpu is not None:
+            self._on_cpu.execute(data, result, way)
         else:
-            assert self.pipeline is not None and self.placed is not None
-            index = self.pipeline.gpu.index
-            if capture_id(index):
-                self._keep_for_graph()
-            elif index >= 0 and current_stream(index) not in self._streams:
-                self._follow(self._streams[:1], data.device)
-                self._streams.append(current_stream(index))
-            self.pipeline.execute(self.placed, data, result, problem.transforms)
+            assert pipeline is not None
+            placed = self._ready(pipeline)
+            if way.deterministic and not placed.ordered and given.problem.spreads(adjoint):
+                placed = pipeline.in_order(placed, in_place=False)
+            (pipeline.execute_real if real or not data.is_complex() else pipeline.execute)(placed, data, result, way)
         if out is None:
             return result
         mark_changed((out,))
         return out if direct else out.copy_(result)
 
 
-def _check(given: PointSet, data: Tensor, out: Tensor | None) -> _Checked:
-    problem = given.problem
+def _check(given: PointSet, data: Tensor, out: Tensor | None, adjoint: bool, real: bool) -> _Checked:
+    problem, (item, result) = given.problem, given.shapes(adjoint)
     named = {"data": data} if out is None else {"data": data, "out": out}
-    for name, tensor in named.items():
-        if tensor.dtype != problem.dtype:
-            raise TypeError(f"{name} is {dtype_name(tensor.dtype)}, and the plan is {dtype_name(problem.dtype)}")
+    dtype = result_type(problem, data, out, real)
     same_device({"x": given.points[0], **named})
-    item, transforms = problem.input_shape, problem.transforms
-    if data.numel() != transforms * math.prod(item):
-        raise TypeError(f"data must have shape {(transforms, *item)}, or as many elements; got {tuple(data.shape)}")
-    batch = data.shape[: -len(item)]
-    if math.prod(batch) != transforms:
-        batch = torch.Size([transforms] * (transforms != 1))
-    shape = (*batch, *problem.output_shape)
-    if out is not None:
-        if out.shape != shape:
-            raise TypeError(f"out must have shape {shape}; got {tuple(out.shape)}")
-        if not out.is_contiguous():
-            check_output(out, shape)
-    plain = all(x.is_contiguous() and not (x.is_conj() or x.is_neg() or x.requires_grad) for x in named.values())
+    batch = batch_axes(data.shape, item, problem.transforms)
+    shape = (*batch, *result)
+    check_out(out, shape)
+    if out is not None and not out.is_contiguous():
+        check_output(out, shape)
+    plain = all(x.is_contiguous() and not (x.is_conj() or x.is_neg()) for x in named.values())
     strides = tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
-    return _Checked(guard(data), guard(out), shape, strides, plain)
+    way = Way(math.prod(batch), adjoint, problem.deterministic)
+    return _Checked(guard(data), guard(out), shape, strides, dtype, way, plain)
