@@ -7,10 +7,14 @@ from support import ROOT, run_script
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/matmul.md", "docs/nufft.md", "docs/tuning.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/matmul.md", "docs/nufft.md", "docs/applications.md", "docs/tuning.md"]
+)
 def test_whole_code_blocks_run(tmp_path, page):
     if not torch.cuda.is_available():
         pytest.importorskip("finufft")
+    if "applications" in page:
+        pytest.importorskip("mrinufft")
     blocks = re.findall(r"```python\n((?:import|from) .*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks
     for block in blocks:
