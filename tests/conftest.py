@@ -12,6 +12,7 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 import rooftune  # noqa: E402
+from rooftune.cli import main  # noqa: E402
 from rooftune.core import toolchain  # noqa: E402
 from rooftune.core.gpu import INTERPRETER, pretend  # noqa: E402
 from rooftune.measure import timer  # noqa: E402
@@ -64,3 +65,16 @@ def device():
         pytest.importorskip("triton")
         with pretend(INTERPRETER):
             yield torch.device("cpu")
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `rooftune` in this process, and returns its status, output and errors."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return stopped.value.code, printed.out, printed.err
+
+    return run

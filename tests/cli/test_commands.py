@@ -5,7 +5,6 @@ import pytest
 import torch
 from support import ROOT, python
 
-from rooftune.cli import main
 from rooftune.stream import api
 
 EXAMPLE = ROOT / "examples" / "vector_add.py"
@@ -18,17 +17,6 @@ import rooftune
 def increment(x, *, config):
     return x + config["step"]
 """
-
-
-@pytest.fixture
-def command(capsys):
-    def run(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        return stopped.value.code, printed.out, printed.err
-
-    return run
 
 
 @pytest.fixture

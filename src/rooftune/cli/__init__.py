@@ -1,8 +1,8 @@
-"""The `rooftune` command. Exit status: 0 fine, 1 a wrong result, 2 bad usage."""
+"""The `rooftune` command. Exit status: 0 fine, 1 a wrong result or a regression, 2 bad usage."""
 
 import typer
 
-from rooftune.cli import babelstream, info, measuring, tuning
+from rooftune.cli import babelstream, info, measuring, reporting, tracking, tuning
 from rooftune.core.loading import UsageError
 from rooftune.core.space import ConfigError
 from rooftune.core.store import StoreError
@@ -14,7 +14,18 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (measuring.bench, measuring.check, tuning.tune, tuning.explain, babelstream.babelstream, info.info):
+for command in (
+    measuring.bench,
+    measuring.check,
+    tuning.tune,
+    tuning.explain,
+    tracking.compare,
+    tracking.history,
+    tracking.bisect,
+    reporting.report,
+    babelstream.babelstream,
+    info.info,
+):
     app.command()(command)
 app.add_typer(tuning.configs, name="configs")
 

@@ -67,4 +67,6 @@ def babelstream(
         for function, _, _, _, rate, fastest, slowest, mean in rows:
             typer.echo(f"{function:<12}{rate:<11.3f} {fastest:<12.5f}{slowest:<12.5f}{mean:.5f}")
     if json:
-        record.write(json, "babelstream", [dict(zip(CSV_HEADER.split(","), row, strict=True)) for row in rows])
+        record.write(
+            json, "babelstream", record.here([dict(zip(CSV_HEADER.split(","), row, strict=True)) for row in rows])
+        )

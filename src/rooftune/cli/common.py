@@ -2,15 +2,15 @@
 
 import ast
 import os
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console, RenderableType
 
-from rooftune.core.loading import UsageError, builtin_ops, load, select_cases
-from rooftune.core.op import Op
+from rooftune.core.loading import UsageError
+from rooftune.measure import provenance
+from rooftune.measure.jobs import Job, file_of
 
 
 def writable(path: Path | None) -> Path | None:
@@ -36,28 +36,10 @@ JsonFile = Annotated[
 ]
 
 
-class Job(NamedTuple):
-    target: str
-    op: Op
-    cases: dict[str, Callable[[], Any]]
-
-
-def jobs(
-    targets: list[str] | None, patterns: list[str] | None, sizes: list[str] | None, small: bool = False
-) -> list[Job]:
-    """The ops and cases that a command line asks for. `small` prefers an op's checks to its benchmark cases."""
-    if sizes and not targets:
-        raise UsageError("--size needs an op to go with it, as in: rooftune bench gemm --size 1000x2000x512")
-    found = []
-    for target in targets or [op.name for op in builtin_ops()]:
-        for op in load(target):
-            declared = (op.checks or op.cases) if small else (op.cases or op.checks)
-            if not declared and not sizes:
-                raise UsageError(f"{op.name} has no cases; add cases={{name: function that returns the arguments}}")
-            found.append(Job(target, op, select_cases(op, declared, patterns or (), sizes or ())))
-    if not any(job.cases for job in found):
-        raise UsageError(f"no case matches {' or '.join(patterns or ())}; `rooftune bench --list` shows them")
-    return [job for job in found if job.cases]
+def code_of(wanted: list[Job]) -> provenance.Code | None:
+    """The commit of the first op's source."""
+    target, op, _ = wanted[0]
+    return provenance.code_of(op.folder / "__init__.py" if op.folder else file_of(target).resolve())
 
 
 def show(*renderables: RenderableType) -> None:

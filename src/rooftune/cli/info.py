@@ -9,13 +9,13 @@ from rooftune.core import store
 from rooftune.core.arrays import dtype_name
 from rooftune.core.gpu import default_device, gpu_of
 from rooftune.core.loading import builtin_ops
-from rooftune.measure import record, roofs
+from rooftune.measure import provenance, record, roofs
 from rooftune.measure.table import plain_table
 
 
 def info(json: JsonFile = None) -> None:
     """Show the GPU with its measured roofs, the toolchain, the peers and the tuned configs."""
-    facts = {name: str(value or "none") for name, value in record.machine().items()}
+    facts = {name: str(value or "none") for name, value in provenance.machine().items()}
     if gpu := gpu_of(default_device()):
         facts |= {
             "capability": "{}.{}".format(*gpu.capability),
@@ -39,4 +39,4 @@ def info(json: JsonFile = None) -> None:
     table.show_header = False
     show(table)
     if json:
-        record.write(json, "info", facts)
+        record.write(json, "info", record.here(facts))

@@ -7,19 +7,23 @@ import torch
 import typer
 from rich.text import Text
 
-from rooftune.cli.common import ConfigText, Job, JsonFile, Patterns, Sizes, Targets, jobs, parse_config, show
+from rooftune.cli.common import ConfigText, JsonFile, Patterns, Sizes, Targets, code_of, parse_config, show
 from rooftune.core import toolchain
 from rooftune.core.cache import clear_cache
 from rooftune.core.loading import UsageError, drawn_cases
-from rooftune.measure import record
-from rooftune.measure.benchmark import Result, measure
+from rooftune.measure import provenance, record
+from rooftune.measure.benchmark import measure
 from rooftune.measure.checker import Checked, check_without_gpu, run_checks, runs_on_cpu
 from rooftune.measure.inputs import build
+from rooftune.measure.jobs import Job, jobs
 from rooftune.measure.progress import Steps
+from rooftune.measure.result import Result
 from rooftune.measure.table import plain_table, results_table
 
 
-def _measure_all(wanted: list[Job], config: dict[str, Any] | None, seconds: float, extra: list[str]) -> list[Result]:
+def _measure_all(
+    wanted: list[Job], config: dict[str, Any] | None, seconds: float, extra: list[str], inspect: bool
+) -> list[Result]:
     results, skipped = [], []
     try:
         with Steps(sum(len(job.cases) for job in wanted)) as steps:
@@ -28,15 +32,14 @@ def _measure_all(wanted: list[Job], config: dict[str, Any] | None, seconds: floa
                 for name, make in cases.items():
                     steps.begin(f"{op.name} {name}")
                     try:
-                        results.append(measure(op, build(make), name, config, seconds, peers))
+                        results.append(measure(op, build(make), name, config, seconds, peers, inspect=inspect))
                     except torch.OutOfMemoryError:
                         skipped.append(f"{op.name} {name} skipped: the case and its reference do not fit in GPU memory")
                     clear_cache()
                     torch.cuda.empty_cache()
     finally:  # after Ctrl-C too, show what was measured
         if results or skipped:
-            machine = record.machine()
-            show(f"{machine['gpu'] or 'CPU'}, PyTorch {machine['torch']}, Triton {machine['triton']}")
+            show(provenance.headline(provenance.machine()))
             show(results_table(results), *skipped)
     return results
 
@@ -64,12 +67,12 @@ def bench(
     if list_cases:
         show(*(f"{job.op.name} {name}" for job in wanted for name in job.cases))
         return
-    untimed = []
+    untimed, code = [], code_of(wanted) if json else None
     if not torch.cuda.is_available():
         untimed = [job for job in wanted if not runs_on_cpu(job.op, next(iter(job.cases.values())))]
         wanted = [job for job in wanted if job not in untimed]
 
-    results = _measure_all(wanted, given, seconds, peer or []) if wanted else []
+    results = _measure_all(wanted, given, seconds, peer or [], json is not None) if wanted else []
     checks = []
     if untimed:
         if given is not None:
@@ -79,7 +82,7 @@ def bench(
         show("There is no GPU here, so no kernel is timed. They are checked instead, as by `rooftune check`.")
         checks = _check([job._replace(cases=job.op.checks or job.cases) for job in untimed], configs=1)
     if json:
-        record.write(json, "bench" if wanted else "check", results if wanted else checks)
+        record.write(json, "bench" if wanted else "check", record.here(results if wanted else checks, code))
     if any(result.fault for result in results) or any(checked.fault for checked in checks):
         raise typer.Exit(1)
 
@@ -116,8 +119,9 @@ def check(
     json: JsonFile = None,
 ) -> None:
     """Run configs against the reference. Without a GPU, interpret the plain Triton kernels and compile the rest."""
-    checks = _check(jobs(targets, case, size, small=True), configs)
+    wanted = jobs(targets, case, size, small=True)
+    checks = _check(wanted, configs)
     if json:
-        record.write(json, "check", checks)
+        record.write(json, "check", record.here(checks, code_of(wanted)))
     if any(checked.fault for checked in checks):
         raise typer.Exit(1)

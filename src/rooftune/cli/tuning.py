@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from rooftune.cli.common import ConfigText, JsonFile, Patterns, Sizes, Targets, jobs, parse_config, show, writable
+from rooftune.cli.common import ConfigText, JsonFile, Patterns, Sizes, Targets, code_of, parse_config, show, writable
 from rooftune.core import lookup, store, toolchain
 from rooftune.core.gpu import default_device, gpu_of
 from rooftune.core.loading import UsageError
@@ -16,12 +16,12 @@ from rooftune.core.op import Op
 from rooftune.measure import record
 from rooftune.measure.checker import runs_on_cpu
 from rooftune.measure.inputs import build
+from rooftune.measure.jobs import jobs
 from rooftune.measure.progress import Steps
 from rooftune.measure.table import duration, plain_table
 from rooftune.search import journal
 from rooftune.search.explanation import explain_call
-from rooftune.search.supervisor import Worker
-from rooftune.search.trials import TuningError
+from rooftune.search.trials import TuningError, new_worker
 from rooftune.search.tuner import DEFAULT_BUDGET, Tuned, tune_call
 
 WORTH_SHIPPING = 1.02
@@ -63,7 +63,7 @@ def tune(
     results: list[Tuned] = []
     failures = []
     try:
-        with Steps(sum(len(job.cases) for job in wanted)) as steps, Worker() as worker, torch.no_grad():
+        with Steps(sum(len(job.cases) for job in wanted)) as steps, new_worker() as worker, torch.no_grad():
             for _, op, cases in wanted:
                 for name, make in cases.items():
                     steps.begin(f"{op.name} {name}")
@@ -80,7 +80,7 @@ def tune(
     finally:
         show(*map(repr, results), *failures, *[f"Tuned configs are in {store.user_file()}"] * bool(results))
     if json:
-        record.write(json, "tune", results)
+        record.write(json, "tune", record.here(results, code_of(wanted)))
     if failures:
         raise typer.Exit(1)
 
@@ -96,7 +96,7 @@ def explain(
                 results.append(explain_call(op, build(make), parse_config(config)))
                 show(results[-1], "")
     if json:
-        record.write(json, "explain", results)
+        record.write(json, "explain", record.here(results))
 
 
 configs = typer.Typer(help="List, export and clear tuned configs.", no_args_is_help=True)

@@ -51,6 +51,10 @@ def load(target: str) -> list[Op]:
     return found
 
 
+def matches(case: str, patterns: Iterable[str]) -> bool:
+    return any(pattern in case or fnmatch.fnmatchcase(case, f"*{pattern}*") for pattern in patterns)
+
+
 def select_cases(
     op: Op, declared: dict[str, Callable[[], Any]], patterns: Iterable[str] = (), sizes: Iterable[str] = ()
 ) -> dict[str, Callable[[], Any]]:
@@ -58,11 +62,7 @@ def select_cases(
     patterns, sizes = list(patterns), list(sizes)
     if not patterns and not sizes:
         return declared
-    cases = {
-        name: case
-        for name, case in declared.items()
-        if any(pattern in name or fnmatch.fnmatchcase(name, f"*{pattern}*") for pattern in patterns)
-    }
+    cases = {name: case for name, case in declared.items() if matches(name, patterns)}
     for size in sizes:
         if op.sized is None:
             raise UsageError(f"{op.name} takes no sizes: add a case to its declaration, or declare sized=")

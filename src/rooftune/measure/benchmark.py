@@ -1,87 +1,28 @@
 """`bench`: check one call, then time it beside its peers."""
 
+import functools
 import importlib.util
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from rooftune.core import toolchain
 from rooftune.core.arrays import as_tensor, device_of
 from rooftune.core.declaration import Call, Cost, Part, Peer
-from rooftune.core.gpu import gpu_of
+from rooftune.core.gpu import Gpu, gpu_of
+from rooftune.core.keys import exact_key
 from rooftune.core.op import Op, on_missing_entry, resolve
-from rooftune.core.space import Config
 from rooftune.measure.accuracy import Judge, Verdict
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import arrays_in, rotation
-from rooftune.measure.roofs import Roof, roof
-from rooftune.measure.stats import Ratio, speedup
+from rooftune.measure.inputs import arrays_in, private_copy, rotation
+from rooftune.measure.result import OURS, Result, Timing
+from rooftune.measure.roofs import roof
 from rooftune.measure.timer import Runner, Samples, race
-
-OURS = "rooftune"
 
 COMPARABLE_ERROR = 10
 """A peer's setting counts if its error is within this factor of the tolerance, or twice its first setting's."""
-
-
-@dataclass
-class Timing:
-    """One contender's figures."""
-
-    error: float
-    samples: Samples
-    parts: dict[str, Samples] = field(default_factory=dict)
-    setting: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(repr=False)
-class Result:
-    """What `bench` found. It prints as a table."""
-
-    op: str
-    case: str
-    config: Config
-    source: str
-    clock: str
-    error: float
-    fault: str | None = None
-    """What is wrong with the result. A wrong result has no time."""
-    timings: dict[str, Timing] = field(default_factory=dict)
-    """Ours under "rooftune", then each peer's."""
-    items: dict[str, int] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    cost: Cost | None = None
-    roof: Roof | None = None
-
-    @property
-    def ok(self) -> bool:
-        return self.fault is None
-
-    @property
-    def seconds(self) -> float | None:
-        """Our median time on the op's clock."""
-        return self.timings[OURS].samples.median(self.clock) if self.timings else None
-
-    @property
-    def ratios(self) -> dict[str, Ratio]:
-        """How many times as fast we are as each peer."""
-        return {name: self.ratio_to(name) for name in self.timings if name != OURS}
-
-    @property
-    def ratio(self) -> Ratio | None:
-        """The ratio to the fastest peer."""
-        return min(self.ratios.values(), default=None)
-
-    def ratio_to(self, peer: str, part: str = "") -> Ratio:
-        ours, theirs = (x.parts[part] if part else x.samples for x in (self.timings[OURS], self.timings[peer]))
-        return speedup(ours.on(self.clock), theirs.on(self.clock))
-
-    def __repr__(self) -> str:
-        from rooftune.measure.table import as_text, results_table
-
-        return as_text(results_table([self]))
 
 
 def cost_of(op: Op, call: Call) -> Cost | None:
@@ -122,6 +63,34 @@ def _best_setting(
     return setting, verdict, Contender.of_peer(peer, setting).start(calls)
 
 
+def checked(op: Op, call: Call, case: str, config: Mapping[str, Any] | None) -> tuple[Result, Judge]:
+    """A result with no times yet."""
+    result, judge = unchecked(op, call, case, config), Judge(op, call)
+    verdict = judge(Contender.of_op(op, call, config))
+    result.error, result.fault = verdict.error, verdict.fault
+    return result, judge
+
+
+def unchecked(op: Op, call: Call, case: str, config: Mapping[str, Any] | None) -> Result:
+    facts = op.name, case or op.entry(call, {}).problem, *op.choose(call, config), op.clock, math.inf
+    return Result(*facts, arguments=call.to(exact_key))
+
+
+def add_code(
+    result: Result, op: Op, call: Call, config: Mapping[str, Any] | None, compile_for: Gpu | None = None
+) -> None:
+    """Note the op's source, and what the machine code of each Triton kernel that the call launches uses."""
+    with toolchain.record_launches(compile_for) as launches:
+        Contender.of_op(op, call, config).once(private_copy(call))
+    result.digest, result.kernels = (
+        op.digest,
+        list(map(_resources, dict.fromkeys(launch.compiled for launch in launches))),
+    )
+
+
+_resources = functools.lru_cache(256)(toolchain.resources)
+
+
 def measure(
     op: Op,
     call: Call,
@@ -129,43 +98,39 @@ def measure(
     config: Mapping[str, Any] | None = None,
     seconds: float = 1,
     peers: Collection[str] | None = None,
+    parts: bool = True,
+    inspect: bool = False,
 ) -> Result:
-    """Check one call, and time it and these peers (by default, those that are not optional) for about this long."""
+    """Check one call, and time it and these peers (by default, those that are not optional) for about this long.
+
+    `parts` times its stages too, and `inspect` reads its kernels' machine code.
+    """
+    wanted = {name: peer for name, peer in op.peers.items() if (not peer.optional if peers is None else name in peers)}
     token = on_missing_entry.set(None)
     try:
         with torch.no_grad():
-            return _measure(
-                op,
-                call,
-                case,
-                config,
-                seconds,
-                {
-                    name: peer
-                    for name, peer in op.peers.items()
-                    if (not peer.optional if peers is None else name in peers)
-                },
-            )
+            result, judge = checked(op, call, case, config)
+            if result.ok:
+                if inspect:
+                    add_code(result, op, call, config)
+                _time(result, judge, Contender.of_op(op, call, config), wanted, seconds, parts)
+            return result
     finally:
         on_missing_entry.reset(token)
 
 
-def _measure(
-    op: Op, call: Call, case: str, config: Mapping[str, Any] | None, seconds: float, peers: Mapping[str, Peer]
-) -> Result:
+def _time(
+    result: Result, judge: Judge, ours: Contender, peers: Mapping[str, Peer], seconds: float, with_parts: bool
+) -> None:
+    op, call = judge.op, judge.call
     device = device_of(call)
     gpu = gpu_of(device)
-    choice, ours, judge = op.choose(call, config), Contender.of_op(op, call, config), Judge(op, call)
-    verdict = judge(ours)
-    result = Result(op.name, case or op.entry(call, {}).problem, *choice, op.clock, verdict.error, verdict.fault)
-    if verdict.fault:
-        return result
     if gpu is None and op.folder:
         result.notes.append("not timed: on CPU arrays rooftune runs no kernel of its own")
-        return result
+        return
 
     calls = rotation(call, gpu.l2_bytes if gpu else 0)
-    entrants, result.timings = {OURS: ours.start(calls)}, {OURS: Timing(verdict.error, Samples())}
+    entrants, result.timings = {OURS: ours.start(calls)}, {OURS: Timing(result.error, Samples())}
     for name, peer in peers.items():
         if peer.needs and importlib.util.find_spec(peer.needs) is None:
             result.notes.append(f"{name} skipped: {peer.needs} is not installed")
@@ -177,6 +142,8 @@ def _measure(
             result.notes.append(f"{name} skipped: {type(error).__name__}: {error}")
 
     for part, ours_part in entrants[OURS].items():
+        if part and not with_parts:
+            continue
         runs = {name: parts[part].run for name, parts in entrants.items() if part in parts}
         for name, samples in race(runs, device, *((seconds / 8, 6) if part else (seconds, 10))).items():
             if part:
@@ -185,7 +152,6 @@ def _measure(
                 result.timings[name].samples = samples
     result.cost = cost_of(op, call)
     result.roof = roof(result.cost, gpu) if result.cost and gpu else None
-    return result
 
 
 def bench(op: Any, /, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Result:

@@ -32,12 +32,16 @@ def build(case: Callable[[], Any], seed: int = 0) -> Call:
     device = default_device()
     with torch.random.fork_rng([device.index] if device.type == "cuda" else []), device:
         torch.manual_seed(seed)
+        numpys = np.random.get_state()
+        np.random.seed(seed)
         try:
             made = case()
         except (torch.OutOfMemoryError, UsageError):
             raise
         except Exception as error:
             raise CaseError(f"a case could not be built: {type(error).__name__}: {error}") from error
+        finally:
+            np.random.set_state(numpys)
     return made if isinstance(made, Call) else Call(*made) if isinstance(made, tuple) else Call(made)
 
 

@@ -26,9 +26,15 @@ class Steps:
 
     def begin(self, label: str) -> None:
         self.done, self.label = self.done + 1, label
-        self.bar.update(self.task, description=label, completed=self.done - 1)
+        self.total = max(self.total, self.done)
+        self.bar.update(self.task, description=label, completed=self.done - 1, total=self.total)
         if not self.live:
             print(f"[{self.done}/{self.total}] {label}", file=sys.stderr, flush=True)
+
+    def begin_one_of(self, label: str, left: int) -> None:
+        """For work whose amount shows only as it goes."""
+        self.total = self.done + left
+        self.begin(label)
 
     def advance(self, share: float, note: str) -> None:
         """How far the current step has come."""

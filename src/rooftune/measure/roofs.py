@@ -32,10 +32,11 @@ class Roof(NamedTuple):
 
     seconds: float
     bound: str
+    bandwidth: float | None = None
+    rate: float | None = None
+    """The operations a second that the problem's precision allows."""
 
 
 def roof(cost: Cost, gpu: Gpu) -> Roof:
-    memory = Roof(cost.bytes / bandwidth(gpu) if cost.bytes else 0, "memory")
-    return max(
-        memory, Roof(cost.flops * cost.slowdown / matrix_rate(gpu, cost.dtype) if cost.flops else 0, "arithmetic")
-    )
+    most, rate = bandwidth(gpu), matrix_rate(gpu, cost.dtype) / cost.slowdown if cost.flops else None
+    return Roof(*max((cost.bytes / most, "memory"), (cost.flops / rate if rate else 0, "arithmetic")), most, rate)

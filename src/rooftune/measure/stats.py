@@ -1,6 +1,8 @@
 """Ratios between contenders, with their uncertainty."""
 
+import math
 from collections.abc import Sequence
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -26,3 +28,11 @@ def speedup(ours: Sequence[float], theirs: Sequence[float], confidence: float = 
     interval = quantile_test(ratios).confidence_interval(confidence)
     low, high = np.nan_to_num(interval.low, nan=0), np.nan_to_num(interval.high, nan=np.inf)
     return Ratio(float(np.median(ratios)), float(low), float(high))
+
+
+def unpaired_ratio(before: np.ndarray, after: np.ndarray, confidence: float) -> Ratio:
+    """The median of each time after over each time before, with the interval that Mann and Whitney's test gives."""
+    ratios = np.sort(np.divide.outer(after, before), axis=None)
+    spread = math.sqrt(len(ratios) * (len(before) + len(after) + 1) / 12)
+    cut = math.floor(len(ratios) / 2 - NormalDist().inv_cdf((1 + confidence) / 2) * spread)
+    return Ratio(float(np.median(ratios)), *((0, math.inf) if cut < 0 else map(float, ratios[[cut, -1 - cut]])))

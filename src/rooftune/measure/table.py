@@ -9,7 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rooftune.measure.benchmark import OURS, Result
+from rooftune.measure.result import OURS, Result, grouped, mean_and_worst
 from rooftune.measure.timer import Samples
 
 
@@ -49,7 +49,7 @@ def _ratio(result: Result, name: str, part: str = "") -> Text:
 
 
 def _rows(result: Result) -> Iterable[list[str | Text]]:
-    title = f"{result.op} {result.case}"
+    title = result.name
     if not result.timings:
         verdict = Text("not timed") if result.ok else Text("WRONG", "bold red")
         yield [title, OURS, "", "", "", verdict, "", "", f"{result.error:.1e}"]
@@ -68,16 +68,11 @@ def _rows(result: Result) -> Iterable[list[str | Text]]:
 def results_table(results: Sequence[Result]) -> RenderableType:
     """One line per contender. A peer's line says how many times as fast we are, with the 95% interval."""
     headers = "case", "kernel", "device", "wall", "host", "our speed-up", "rate", "of roof", "error"
-    notes = [f"{x.op} {x.case} is wrong with {x.config}: {x.fault}" for x in results if x.fault]
+    notes = [f"{x.name} is wrong with {x.config}: {x.fault}" for x in results if x.fault]
     notes += dict.fromkeys(note for result in results for note in result.notes)
-    groups: dict[str, list[float]] = {}
-    for result in results:
-        if ratio := result.ratio:
-            groups.setdefault(f"{result.op} {result.case.rpartition('/')[0]}".strip(), []).append(ratio.value)
-    for group, ratios in groups.items():
-        if len(ratios) > 1:
-            mean = statistics.geometric_mean(ratios)
-            notes.append(f"{group}: {mean:.3f}x the fastest peer (geometric mean), {min(ratios):.3f}x at worst")
+    for group, members in grouped(results).items():
+        if len(members) > 1 and (figures := mean_and_worst(members)):
+            notes.append("{}: {:.3f}x the fastest peer (geometric mean), {:.3f}x at worst".format(group, *figures))
     table = plain_table(headers, (row for result in results for row in _rows(result)), left=2)
     return Group(table, *map(Text, notes))
 

@@ -16,6 +16,9 @@ LONG_CALL_SECONDS = 2e-2
 MOST_CALLS_PER_TURN = 64
 """CUDA queues about a thousand launches before it makes the host wait."""
 
+PROTOCOL: dict[str, Any] = {"method": 1, "turn seconds": TURN_SECONDS, "turns between": "contenders"}
+"""Records are comparable only if these are equal. Count the method up when a change to it can move the figures."""
+
 _CYCLES_PER_SECOND = 2e9
 
 

@@ -17,10 +17,11 @@ from rooftune.core.gpu import H100, gpu_of
 from rooftune.core.loading import UsageError
 from rooftune.core.op import Op, on_missing_entry, resolve
 from rooftune.core.space import Config
-from rooftune.measure.benchmark import OURS, measure
+from rooftune.measure.benchmark import measure
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import private_copy
 from rooftune.measure.occupancy import KernelUse, kernel_use
+from rooftune.measure.result import OURS
 from rooftune.measure.table import as_text, duration, plain_table
 from rooftune.search.journal import Journal
 

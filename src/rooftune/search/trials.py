@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rooftune.core.op import Op
 from rooftune.core.space import Config
+from rooftune.measure.supervisor import Worker
 from rooftune.measure.timer import Samples
 from rooftune.search.journal import Trial
-from rooftune.search.supervisor import Worker
 
 PATIENCE = 120.0
 """Seconds allowed for what a search cannot do without: starting a worker, the reference, and the default's trial."""
@@ -22,6 +22,10 @@ class TuningError(RuntimeError):
 
 class WorkerError(TuningError):
     """The worker could not be set up, as when the GPU has no room for its copies."""
+
+
+def new_worker() -> Worker:
+    return Worker(["-m", "rooftune.search.worker"])
 
 
 def _cores() -> int:

@@ -26,12 +26,12 @@ from rooftune.core.space import Config, ConfigError
 from rooftune.core.workspace import capture_id
 from rooftune.measure.progress import Steps
 from rooftune.measure.stats import Ratio, speedup
+from rooftune.measure.supervisor import Worker
 from rooftune.measure.table import duration
 from rooftune.measure.timer import Samples
 from rooftune.search import transport
 from rooftune.search.journal import Journal, Trial
-from rooftune.search.supervisor import Worker
-from rooftune.search.trials import Trials, TuningError, WorkerError
+from rooftune.search.trials import Trials, TuningError, WorkerError, new_worker
 
 DEFAULT_BUDGET = 30.0
 FINALISTS = 3
@@ -209,7 +209,7 @@ def tune(op: Any, /, *args: Any, budget: float = DEFAULT_BUDGET, **kwargs: Any) 
 
     Candidates run in another process, on copies. A search that was stopped goes on where it was.
     """
-    with Worker() as worker:
+    with new_worker() as worker:
         tuned = _tune_with_progress(*resolve(op, Call(*args, **kwargs)), budget, worker)
     if hasattr(op, "take_tuned_config"):  # a plan has resolved its config already
         op.take_tuned_config()
@@ -230,7 +230,7 @@ def tuning(budget: float = DEFAULT_BUDGET) -> Iterator[None]:
             except (torch.OutOfMemoryError, WorkerError) as error:
                 warnings.warn(f"{op.name} {key[1]} was not tuned: {error}", stacklevel=2)
 
-    with Worker() as worker:
+    with new_worker() as worker:
         token = on_missing_entry.set(tune_once)
         clear_cache()  # cached plans would never ask
         try:

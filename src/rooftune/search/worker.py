@@ -10,10 +10,6 @@ A load or a race may answer ("error", text). Configs travel as their numbers in 
 """
 
 import math
-import os
-import signal
-import sys
-import threading
 import time
 from collections.abc import Callable, Hashable
 from multiprocessing.connection import Connection
@@ -29,6 +25,7 @@ from rooftune.measure.accuracy import Judge
 from rooftune.measure.checker import describe_error
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import rotation
+from rooftune.measure.supervisor import serve_parent
 from rooftune.measure.timer import Runner, Samples, race
 from rooftune.search import transport
 from rooftune.search.compiling import Compilers, Pending
@@ -128,13 +125,5 @@ def serve(connection: Connection) -> None:
             connection.send(("trial", ready, seconds, fault, time.monotonic() - began, sound))
 
 
-def _die_with_parent() -> None:
-    """Standard input is a pipe that the parent never writes to, and that closes however the parent ends."""
-    os.read(0, 1)
-    os.killpg(0, signal.SIGKILL)
-
-
 if __name__ == "__main__":
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with torch.no_grad():
-        serve(Connection(int(sys.argv[1])))
+    serve_parent(serve)

@@ -1,19 +1,27 @@
-"""Starting, watching and replacing the worker process."""
+"""Starting, watching and replacing a worker process."""
 
 import os
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
+
+import torch
 
 
 class Worker:
     """A spawned process, in a session of its own so that it can be ended together with its compilers."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[str], folder: Path | None = None, variables: Mapping[str, str] = {}) -> None:
+        """Python gets these arguments, and then the connection's number."""
+        self.arguments, self.folder, self.variables = arguments, folder, variables
         self.process: subprocess.Popen | None = None
 
     def __enter__(self) -> "Worker":
@@ -29,8 +37,9 @@ class Worker:
         self.log = tempfile.TemporaryFile()  # noqa: SIM115  (closed by `stop`)
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rooftune.search.worker", str(theirs.fileno())],
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                [sys.executable, "-P", *self.arguments, str(theirs.fileno())],
+                cwd=self.folder,
+                env={**os.environ, **self.variables, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.PIPE,
                 stdout=self.log,
                 stderr=self.log,
@@ -62,3 +71,16 @@ class Worker:
             last = self.log.read().decode(errors="replace").strip().splitlines()[-1:]
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             return "died", ": ".join([cause, *last])
+
+
+def _die_with_parent() -> None:
+    """Standard input is a pipe that the parent never writes to, and that closes however the parent ends."""
+    os.read(0, 1)
+    os.killpg(0, signal.SIGKILL)
+
+
+def serve_parent(serve: Callable[[Connection], None]) -> None:
+    """A worker's main function."""
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    with torch.no_grad():
+        serve(Connection(int(sys.argv[-1])))

@@ -1,0 +1,1 @@
+"""Speed over time: comparing revisions and records, and reporting on them. Nothing here names an op."""
