@@ -48,6 +48,7 @@ def test_any_batch_in_both_directions(options, kind, modes, count, batch, sign, 
 
 
 def test_the_points_are_sorted_once_and_more_transforms_share_the_window(kernels, monkeypatch):
+    monkeypatch.setattr(pipeline.trust, "proven", lambda gpu: True)
     case = Planned(1, (12, 12), 300, eps=1e-3, config={"method": "tiles", "tile": (8, 16)})
     monkeypatch.setattr(sorting.Sorter, "count", None)
     passes, build = [], pipeline.Steps

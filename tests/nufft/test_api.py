@@ -11,6 +11,8 @@ from support import relative_error, run_script
 import rooftune
 from rooftune import nufft
 from rooftune.core import store
+from rooftune.nufft import rule
+from rooftune.nufft.problem import grids
 
 C64 = torch.complex64
 
@@ -132,6 +134,21 @@ def test_spreadinterponly_shows_the_window_and_is_its_own_adjoint(options, size)
     grid = torch.randn(size, dtype=C64)
     value = nufft.nufft1d2(x, grid, eps=1e-3, gpu_spreadinterponly=1, **options)
     assert abs(value - (window * grid).sum()) <= 2e-3 * window.norm() * grid.norm()
+
+
+@pytest.mark.parametrize("eps", [1e-1, 1e-2, 5e-4, 1e-6])
+def test_spreadinterponlys_window_does_not_depend_on_the_points(eps):
+    problem = nufft.Plan(1, (128, 128), eps=eps, gpu_spreadinterponly=1)._problem
+    sized = [problem._replace(points=count) for count in (10, 1000, 10**7)]
+    assert len({grids(x, rule.default(x), short=True)[0].window for x in sized}) == 1
+
+
+def test_ever_new_batch_sizes_keep_few_fft_plans(kernels, monkeypatch):
+    monkeypatch.setattr("rooftune.nufft.pipeline._MOST_WAYS", 2)
+    plan = nufft.Plan(2, 4, eps=0.1, config={"method": "points"})
+    plan.setpts(torch.rand(3))
+    assert [len(plan.execute(torch.ones(count, 4))) for count in range(1, 6)] == [1, 2, 3, 4, 5]
+    assert len(plan._own.target.pipeline._steps) <= 2
 
 
 def test_upsampfac_is_honoured_where_it_can_reach_eps(kernels):

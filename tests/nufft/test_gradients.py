@@ -1,4 +1,5 @@
 import copy
+import functools
 import weakref
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 from nufft_support import Planned, matrix, mode_grid, uniform
 from support import relative_error
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.utils.checkpoint import checkpoint
 
 from rooftune import nufft
 from rooftune.nufft import library, sorting
@@ -138,6 +140,41 @@ def test_the_backward_pass_has_the_points_of_its_forward_pass_and_sorts_nothing(
     assert relative_error(data.grad, expected) <= 2e-6
 
 
+def test_a_checkpoint_is_right_or_refused(finufft):
+    plan, (data,), sets = nufft.Plan(2, 8), leaves(torch.randn(8, dtype=C64)), torch.rand(2, 20)
+
+    def loss(function, run=lambda function, *arguments: function(*arguments)):
+        return sum(plan.setpts(x) or run(function, x, data).abs().sum() for x in sets)
+
+    again = functools.partial(checkpoint, use_reentrant=False)
+    (expected,) = torch.autograd.grad(loss(nufft.nufft1d2), data)
+    assert relative_error(*torch.autograd.grad(loss(nufft.nufft1d2, again), data), expected) <= 1e-5
+    with pytest.raises(RuntimeError, match="after its plan got other points"):
+        loss(lambda x, data: plan.execute(data), again).backward()
+
+
+def test_inference_mode_may_come_first(options):
+    with torch.inference_mode():
+        case = Planned(1, (8,), 20, deterministic=True, **options)
+    case.plan.setpts(*case.points)
+    (data,) = leaves(case.random())
+    with torch.enable_grad():
+        case.plan.execute(data).real.sum().backward()
+    assert relative_error(data.grad, case.exact(torch.ones(8), adjoint=True)) <= 2e-6
+
+
+@pytest.mark.parametrize("dtype", [C64, C128])
+def test_one_compilation_serves_all_sizes(finufft, dtype):
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x, data: nufft.nufft1d2(x, data), dynamic=True, fullgraph=True, backend="aot_eager")
+    for size in range(2, 6):
+        (x,), data = uniform(1, 30 + size, dtype), torch.randn(size, 10 + size, dtype=dtype)
+        with torch._dynamo.config.patch(error_on_recompile=size > 3):
+            assert relative_error(compiled(x, data), nufft.nufft1d2(x, data)) <= 1e-6
+    with pytest.warns(UserWarning, match="below the floor"):
+        torch.compile(lambda: nufft.nufft1d2(x, data, eps=1e-20), fullgraph=True, backend="aot_eager")()
+
+
 def test_points_are_let_go_with_the_graph(finufft):
     held = len(library._holders)
     result = one_call(1, *inputs_for(1))
@@ -179,5 +216,7 @@ def test_a_gradient_is_never_dropped_in_silence(finufft):
         for arguments in ((forward_ad.make_dual(x, x), data), (x, forward_ad.make_dual(data, data))):
             with pytest.raises(NotImplementedError, match="forward-mode"):
                 nufft.nufft1d1(*arguments, 8)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.vmap(lambda data: nufft.nufft1d1(x, data, 8))(data[None])
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(nufft.Plan(1, 8))

@@ -63,6 +63,20 @@ def test_on_rooftunes_kernels_with_tensors_new_maps_and_new_samples(device):
     assert_same(out, theirs.op(image), 1e-3)
 
 
+def test_maps_and_density_that_are_converted_follow_assignments_and_gradients():
+    samples, image = torch.rand(50, 2).numpy() - 0.5, torch.ones(8, 6, dtype=torch.complex64)
+    operator = mri.Operator(samples, (8, 6), np.ones(50), n_coils=2, smaps=noise(2, 8, 6))
+    before = operator.adj_op(operator.op(image))
+    operator.smaps *= 2
+    operator.density *= 2
+    torch.testing.assert_close(operator.adj_op(operator.op(image)), 8 * before)
+    operator.smaps = maps = torch.from_numpy(operator.smaps).requires_grad_()
+    with torch.no_grad():
+        operator.op(image)
+    operator.op(image).abs().sum().backward()
+    assert maps.grad.any()
+
+
 def test_the_plan_for_the_trajectorys_gradient():
     ours, theirs = both((8, 6), n_coils=2, smaps=noise(2, 8, 6))
     theirs._make_plan_grad()

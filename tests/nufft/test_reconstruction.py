@@ -78,6 +78,14 @@ def test_density_weights_are_shares_of_the_box(options):
     assert torch.allclose(weights[[3, 4, 19, 11, 12]] * 32, torch.tensor([1.0, 1, 1, 2, 2]), rtol=0.03)
 
 
+@pytest.mark.parametrize("modes", [(1, 8), (2, 5, 7)])
+def test_a_thin_slab_of_a_cartesian_grid_has_even_weights(modes):
+    pytest.importorskip("finufft")
+    plan = nufft.Plan(1, modes)
+    plan.setpts(*(0.3 + k * (2 * math.pi / size) for k, size in zip(mode_grid(modes), modes, strict=True)))
+    assert (plan.density_weights() * math.prod(modes) - 1).abs().max() <= 0.02 * len(modes)
+
+
 def test_density_weights_undo_radial_sampling():
     pytest.importorskip("finufft")
     angle, radius = np.meshgrid(np.arange(100) * np.pi / 100, np.linspace(-np.pi, np.pi, 129)[:-1])

@@ -12,7 +12,7 @@ from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.op import Op
 from rooftune.core.views import extent_bytes, guard, mark_changed
-from rooftune.gemm import cases, reference, rule, space
+from rooftune.gemm import cases, reference, rule, space, trial
 from rooftune.gemm.library import refuse_tensor_factors, through_library
 from rooftune.gemm.problem import Problem, describe, tf32_is_on
 
@@ -123,6 +123,8 @@ def _make_plan(
         a.detach(), b.detach(), **{name: x.detach() if isinstance(x, Tensor) else x for name, x in named.items()}
     )
     chosen = OP.choose(call, config).config
+    if not trial.is_trusted(problem, chosen, matmul):
+        chosen = OP.choose(call, {"method": "portable"}).config
     direct = _on_cpu(problem, options) if problem.gpu is None else _on_gpu(problem, chosen, a, b, out, bias, on_copies)
     if not any(x.requires_grad for x in tensors):
         return direct

@@ -35,10 +35,15 @@ def _complex_type(dtype: Any) -> torch.dtype:
     return _COMPLEX[name]
 
 
+def _integer(value: Any) -> int:
+    """A size that `torch.compile` keeps open stays open."""
+    return value if isinstance(value, int) else operator.index(value)
+
+
 def _modes(nufft_type: int, n_modes: Any) -> tuple[int, ...]:
     listed = n_modes.tolist() if is_array(n_modes) else n_modes
     try:
-        sizes = tuple(map(operator.index, listed if isinstance(listed, Iterable) else [listed]))
+        sizes = tuple([_integer(size) for size in (listed if isinstance(listed, Iterable) else [listed])])
     except TypeError:
         raise ValueError(f"n_modes must be an integer or a sequence of integers; got {n_modes!r}") from None
     if nufft_type == 3:
@@ -54,13 +59,13 @@ def _modes(nufft_type: int, n_modes: Any) -> tuple[int, ...]:
 
 def _reachable(eps: float, dtype: torch.dtype, longest_axis: int) -> float:
     floor = eps_floor(dtype, longest_axis)
-    if eps < 0.999 * floor:
+    if eps < 0.999 * floor and not torch.compiler.is_compiling():  # the operator warns when it runs
         where = "" if floor in (1e-6, 1e-14) else f" with {longest_axis} modes along an axis"
         warnings.warn(
             f"eps={eps:g} is below the floor of {floor:.3g} for {dtype_name(dtype)}{where}, which is used instead",
             stacklevel=4,
         )
-    return min(max(eps, floor), LOOSEST_EPS)
+    return floor if eps < floor else min(eps, LOOSEST_EPS)
 
 
 def make_problem(
@@ -78,7 +83,7 @@ def make_problem(
         ):
             raise TypeError(f"Invalid option {name!r}")
     modes, dtype, upsampling = _modes(nufft_type, n_modes), _complex_type(dtype), float(options.get("upsampfac") or 0)
-    if operator.index(n_trans) < 0:
+    if _integer(n_trans) < 0:
         raise ValueError(f"n_trans cannot be negative; got {n_trans}")
     if not float(eps) > 0:
         raise ValueError(f"eps must be above 0; got {eps!r}")
@@ -92,7 +97,7 @@ def make_problem(
     return Problem(
         int(nufft_type),
         modes,
-        int(n_trans),
+        _integer(n_trans),
         _reachable(float(eps), dtype, max(modes)),
         sign=(-1 if nufft_type == 2 else 1) if isign is None else -1 if isign < 0 else 1,
         dtype=dtype,

@@ -113,6 +113,7 @@ def _fake_execute(ticket: Tensor, data: Tensor, near: Any, far: Any, result: Seq
 def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ticket, data, near, far, _, ctx.sign, ctx.fft_order, ctx.adjoint, _ = inputs
     ctx.item, ctx.real, ctx.near = data.shape[2:], not data.is_complex(), len(near)
+    ctx.number = int(ticket) if type(ticket) is Tensor else None  # it has no value while it is traced
     ctx.save_for_backward(ticket, data if near or far else None, *near, *far)
 
 
@@ -130,6 +131,10 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
     """With p and q the coordinates of the two sides, the kernel is exp(sign·i·p·q). A slope along p brings down q."""
     ticket, data, *coordinates = ctx.saved_tensors
     near, far = coordinates[: ctx.near], coordinates[ctx.near :]
+    if ctx.number is not None and ctx.number != int(ticket) and not redeem(ticket).recomputed:
+        raise RuntimeError(
+            "a checkpoint ran this NUFFT again after its plan got other points; inside it, use a one-call function"
+        )
 
     def forth(values: Tensor) -> Tensor:
         arguments = near, far, gradient.shape[2:], ctx.sign, ctx.fft_order, ctx.adjoint, False

@@ -59,7 +59,7 @@ class Operator(FourierOperatorBase):
         if given.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"samples must be float32 or float64; got {given.dtype}")
         self.device, self.dtype = given.device if given.is_cuda else default_device(), given[:0].numpy(force=True).dtype
-        self._copies: dict[str, tuple[Any, Tensor]] = {}
+        self._copies: dict[str, Tensor] = {}
         self.plan = Plan(2, self.shape, n_batchs * n_coils, dtype=self.cpx_dtype, **options)
         self.update_samples(given)
         self.compute_density(density)
@@ -77,7 +77,7 @@ class Operator(FourierOperatorBase):
 
     def compute_density(self, method: Any = None) -> None:
         if is_array(method):
-            self.density = _on_host(method, "density").reshape(-1)
+            self.density = method.reshape(-1)
         else:
             super().compute_density(method)
 
@@ -98,6 +98,16 @@ class Operator(FourierOperatorBase):
                 raise ValueError(f"smaps must have shape (coils, *{self.shape}); got {tuple(maps.shape)}")
             self.n_coils = len(maps)
         self._smaps = maps
+        self._copies.pop("smaps", None)
+
+    @property
+    def density(self) -> Any:
+        return self._density
+
+    @density.setter
+    def density(self, weights: Any) -> None:
+        FourierOperatorBase.density.fset(self, weights)
+        self._copies.pop("density", None)
 
     def _here(self, array: Any, name: str) -> Tensor:
         tensor = as_tensor(array, name)
@@ -108,9 +118,11 @@ class Operator(FourierOperatorBase):
     def _kept(self, name: str) -> Tensor:
         """The maps or the density on the device, where they are copied once for each assignment."""
         array = getattr(self, name)
-        if name not in self._copies or self._copies[name][0] is not array:
-            self._copies[name] = array, self._here(array, name)
-        return self._copies[name][1]
+        if getattr(array, "requires_grad", False):  # it is being learned, and so changes in place
+            return self._here(array, name)
+        if name not in self._copies:
+            self._copies[name] = self._here(array, name)
+        return self._copies[name]
 
     def _coil_chunks(self) -> list[slice]:
         step = max(1, _CHUNK // (self.n_batchs * math.prod(self.shape)))

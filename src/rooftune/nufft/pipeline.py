@@ -5,6 +5,7 @@ from fractions import Fraction
 
 import torch
 
+from rooftune.core import trust
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
 from rooftune.nufft import pairs, records, rule
@@ -20,7 +21,13 @@ Tensor = torch.Tensor
 _TURN = 2 * (Fraction(math.pi) + Fraction(1.2246467991473532e-16))
 
 
+_MOST_WAYS = 16
+
+
 class Pipeline:
+    in_graph = False
+    """Whether a CUDA graph may use the FFT plans of its steps, which must then all be kept."""
+
     def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
         self.problem, self.gpu, self.config, self.device = problem, gpu, config, gpu.device
         self.data = problem.dtype.to_real()
@@ -100,8 +107,11 @@ class Pipeline:
         return Placed([list(map(ordered, stage.layouts, parts)) for stage, parts in stages], placed.factors, True)
 
     def _config_for(self, transforms: int) -> Config:
-        """A call with more transforms than were planned may share the window among more. The sort is the same."""
-        if transforms <= self.problem.transforms or not self.stages[0].tiled:
+        """A call with more transforms than were planned may share the window among more. The sort is the same.
+
+        That is another kernel, and a call cannot wait for its trial, so it is done only where none is needed.
+        """
+        if transforms <= self.problem.transforms or not (self.stages[0].tiled and trust.proven(self.gpu)):
             return self.config
         kept = {name: value for name, value in self.config.items() if name not in ("transforms", "step")}
         return Config(rule.default(self.problem._replace(transforms=transforms), kept))
@@ -118,6 +128,8 @@ class Pipeline:
                 steps = pairs.to_modes(builder) if way.paired else builder.to_modes()
             else:
                 steps = pairs.to_points(builder) if way.paired else builder.to_points()
+            if len(self._steps) >= _MOST_WAYS and not self.in_graph:
+                self._steps = {}
             self._steps[way] = steps
         return steps
 

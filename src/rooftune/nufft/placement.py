@@ -17,6 +17,9 @@ class Placement:
     lent = False
     """Whether an operator has used it since it got its points, so that a backward pass may still need them."""
 
+    recomputed = False
+    """Whether it got its points during a backward pass, as under `torch.utils.checkpoint`."""
+
     def __init__(self, config: Mapping[str, Any] | None) -> None:
         self._single, self._batch = Transform(config), Batch(config)
         self.target: Transform | Batch = self._single
@@ -34,9 +37,9 @@ class Placement:
             self._batch.set_points([make_point_set(problem, *item) for item in items], check)
         else:
             self._single.set_points(make_point_set(problem, points, targets), check)
-        self.target = self._batch if sets else self._single
+        self.target, self.recomputed = self._batch if sets else self._single, torch._C._current_graph_task_id() >= 0
 
     def snapshot(self) -> "Placement":
         copy = Placement(None)
-        copy.target = self.target.snapshot()
+        copy.target, copy.recomputed = self.target.snapshot(), self.recomputed
         return copy

@@ -33,6 +33,7 @@ from rooftune.nufft.toeplitz import Normal
 Tensor = torch.Tensor
 
 _NOTHING = nullcontext()
+_in_torch_func = torch._C._are_functorch_transforms_active
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -49,8 +50,11 @@ def _on_stream(handle: int, device: torch.device) -> AbstractContextManager:
     return torch.cuda.stream(stream_of(handle, device)) if handle and device.type == "cuda" else _NOTHING
 
 
-def _refuse_tangents(*tensors: Tensor) -> None:
-    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+def _refuse_other_derivatives(*tensors: Tensor) -> None:
+    """The kernels would read past a tangent or a wrapper, and lose it."""
+    if _in_torch_func():
+        raise NotImplementedError("rooftune.nufft does not work under torch.func; use torch.autograd and batch axes")
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError("rooftune.nufft has no forward-mode derivative")
 
 
@@ -97,7 +101,7 @@ class Plan:
         if checked and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a Plan cannot be made during CUDA graph capture: make it first, and capture execute")
         self._problem = make_problem(nufft_type, n_modes, n_trans, eps, isign, dtype, options)
-        self._wanted_config, self._device_id = config, gpu_device_id
+        self._eps, self._wanted_config, self._device_id = float(eps), config, gpu_device_id
         self._stream, self._stream_owner = _stream_handle(gpu_stream), gpu_stream
 
     def __reduce__(self) -> NoReturn:
@@ -160,8 +164,7 @@ class Plan:
         points, targets, counts = checked_coordinates(problem, given_points, given_targets)
         if self._device_id is not None and points[0].is_cuda and points[0].device.index != self._device_id:
             raise ValueError(f"gpu_device_id is {self._device_id}, and x is on {points[0].device}")
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(*points, *targets)
+        _refuse_other_derivatives(*points, *targets)
         tracked = None
         if any(x.requires_grad for x in points + targets):
             if problem.spread_only:
@@ -170,7 +173,7 @@ class Plan:
                 tracked = [x.clone() for x in points], [x.clone() for x in targets]
             points, targets = [x.detach() for x in points], [x.detach() for x in targets]
         if _is_compiling():
-            facts = problem.type, problem.modes, problem.transforms, problem.eps, problem.sign, problem.dtype
+            facts = problem.type, problem.modes, problem.transforms, self._eps, problem.sign, problem.dtype
             options = options_text(problem, self._wanted_config)
             self._compiled_ticket = torch.ops.rooftune.nufft_setpts(points, targets, *facts, options, check)
         else:
@@ -208,8 +211,7 @@ class Plan:
             return self._apply(data, out, adjoint, real)
 
     def _apply(self, data: Tensor, out: Tensor | None, adjoint: bool, real: bool) -> Tensor:
-        if forward_ad._current_level >= 0:
-            _refuse_tangents(data)
+        _refuse_other_derivatives(data)
         wanted = data.requires_grad or self._tracked is not None or (out is not None and out.requires_grad)
         if wanted and torch.is_grad_enabled():
             if out is not None:

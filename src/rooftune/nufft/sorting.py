@@ -7,6 +7,7 @@ are as accurate on the largest grid as on the smallest.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
@@ -295,10 +296,12 @@ class Sorter:
     def allocate(self) -> Points:
         layout = self.layout
         table = 4 * layout.jobs + layout.sides if layout.tiled else layout.count * len(layout.grid.shape)
-        return Points(
-            torch.empty(layout.count * self.words, dtype=layout.real, device=self.device),
-            torch.empty(table, dtype=torch.int32, device=self.device),
-        )
+        # A later `setpts` writes here again, and may be outside inference mode.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            return Points(
+                torch.empty(layout.count * self.words, dtype=layout.real, device=self.device),
+                torch.empty(table, dtype=torch.int32, device=self.device),
+            )
 
     def place(self, axes: Sequence[Axis], counters: torch.Tensor, points: Points) -> None:
         if self.layout.tiled:

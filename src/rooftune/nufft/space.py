@@ -64,6 +64,16 @@ def _honours_upsampfac(config: Values, problem: Problem) -> bool:
     return config["upsampling"] == next(enough, largest)
 
 
+def _fixes_window(config: Values, problem: Problem) -> bool:
+    """Plans with different numbers of points must agree on it."""
+    if not problem.spread_only:
+        return True
+    single = problem.dtype == torch.complex64 and windows(
+        problem.design_eps, problem.dim, config["upsampling"], "float32"
+    )
+    return config["precision"] == ("float32" if single else "float64")
+
+
 def _for(method: str, test: Test) -> Test:
     return lambda config, problem: config["method"] != method or test(config, problem)
 
@@ -92,9 +102,7 @@ CONSTRAINTS: dict[str, Test] = {
     "unsorted points have no bins, and take the smallest tile": lambda config, problem: (
         config["sort"] or config["tile"] == TILES[problem.dim][0]
     ),
-    "gpu_spreadinterponly works on complex128 in float64 only": lambda config, problem: (
-        not problem.spread_only or problem.dtype == torch.complex64 or config["precision"] == "float64"
-    ),
+    "gpu_spreadinterponly shows the window, so the precision must be the data's if that reaches eps": _fixes_window,
     "upsampfac was given: the upsampling must be the least at or above it that reaches eps": _honours_upsampfac,
     "no window reaches eps with this upsampling and precision": lambda config, problem: bool(_grids(problem, config)),
     "the window must fit in the tile, and the tile in the grid": _for(

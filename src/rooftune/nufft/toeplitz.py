@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from rooftune.core.arrays import dtype_name, same_device, through_torch
+from rooftune.core.arrays import dtype_name, refuse_gradients, same_device, through_torch
+from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import Problem, eps_floor, fft_size
 from rooftune.nufft.shapes import check_sets, result_type
 
@@ -49,10 +50,12 @@ class Normal:
         kernel = plan.execute(weights.double()).to(problem.dtype)
         self.spectrum = torch.fft.fftn(kernel, dim=self._axes).real / math.prod(sizes)
         """The circulant's eigenvalues over their number: real, since the operator is Hermitian."""
+        self._made_on = torch.cuda.current_stream(kernel.device) if kernel.is_cuda else None
 
     def __call__(self, data: Any) -> Any:
         """Apply it to modes, whose leading axes are a batch of any size."""
         if not isinstance(data, Tensor):
+            refuse_gradients("a normal operator on data that is not a PyTorch tensor", self.spectrum)
             return through_torch(self, {"data": data})
         problem = self._problem
         result_type(problem, data, None, real=False)
@@ -65,7 +68,15 @@ class Normal:
         if data.device != self.spectrum.device:
             raise ValueError(f"the points are on {self.spectrum.device} and data is on {data.device}")
         with self._on_stream(data.device):
+            if data.is_cuda and not torch.compiler.is_compiling():
+                self._follow(torch.cuda.current_stream(data.device))
             return self._convolve(data)
+
+    def _follow(self, stream: torch.cuda.Stream) -> None:
+        """Order this stream after the one that made the spectrum, and tell the allocator that it reads it."""
+        if self._made_on is not None and stream != self._made_on and not capture_id(stream.device.index):
+            stream.wait_stream(self._made_on)
+            self.spectrum.record_stream(stream)
 
     def _convolve(self, data: Tensor) -> Tensor:
         modes, axes, sizes = self._problem.modes, self._axes, self.spectrum.shape[-self._problem.dim :]

@@ -29,7 +29,7 @@ Tensor = torch.Tensor
 
 _deterministic = torch._C._get_deterministic_algorithms
 
-_pipelines: "Cache[tuple[Problem, str], Pipeline]" = Cache(32)
+_pipelines: "Cache[tuple[Problem, str, bool], Pipeline]" = Cache(32)
 _captured_pipelines: "set[Pipeline]" = set()
 """A CUDA graph goes on using a pipeline's cuFFT plans, and nothing tells when the graph is gone."""
 
@@ -42,14 +42,17 @@ def random_data(given: PointSet) -> Tensor:
 
 
 def pipeline_for(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline":
-    problem, key = given.problem, (given.problem, repr(config))
+    problem, key = given.problem, (given.problem, repr(config), _deterministic())
     pipeline = _pipelines.get(key)
     if pipeline is None:
         from rooftune.nufft.pipeline import Pipeline
+        from rooftune.nufft.trial import is_trusted
 
         assert problem.gpu is not None
         tuning = config is None and on_missing_entry.get() is not None and not capture_id(problem.gpu.index)
         chosen = registry["nufft"].choose(Call(given, random_data(given) if tuning else None), config).config
+        if not is_trusted(problem, chosen, problem.deterministic or _deterministic()):
+            chosen = registry["nufft"].choose(Call(given, None), {"method": "points"}).config
         if problem.type == 3 and (needed := grid_bytes(problem, chosen)) > problem.gpu.memory_bytes:
             raise too_large(problem.modes, needed)
         pipeline = _pipelines.put(key, Pipeline(problem, problem.gpu, chosen))
@@ -144,6 +147,7 @@ class Transform:
     def _keep_for_graph(self) -> None:
         assert self.placed is not None and self.pipeline is not None
         _captured_pipelines.add(self.pipeline)
+        self.pipeline.in_graph = True
         self._in_graphs[self.pipeline.problem, self.pipeline.config] = self.placed
         self._kept |= {id(tensor): tensor for tensor in self.placed.tensors()}
 

@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from rooftune.core import trust
 from rooftune.core.arrays import device_of
 from rooftune.core.cache import clear_cache
 from rooftune.core.gpu import gpu_of
@@ -126,4 +127,5 @@ def serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    serve_parent(serve)
+    with trust.unconditionally():  # each candidate is checked here
+        serve_parent(serve)
