@@ -20,6 +20,20 @@ def test_activations_are_pytorchs(device, config, name):
     torch.testing.assert_close(result, expected.float(), rtol=1e-5, atol=1e-5, equal_nan=True)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_gelu_is_right_to_its_last_bits_everywhere(device, dtype):
+    sizes = torch.cat([torch.linspace(0, 8, 2000), torch.logspace(-30, 38, 200)]).to(dtype)
+    x, zeros = torch.cat([sizes, -sizes]), torch.zeros(1, 1, dtype=dtype)
+    special = torch.tensor([torch.inf, -torch.inf, torch.nan], dtype=dtype)
+    result, others = (
+        rooftune.matmul(zeros, zeros.expand(1, len(v)), bias=v, activation="gelu")[0] for v in (x, special)
+    )
+    assert ((result - x * torch.special.ndtr(x.double())).abs() <= 2 * torch.finfo(dtype).eps * x.abs()).all()
+    assert others[0] == torch.inf
+    assert others[1:].isnan().all()
+
+
 @pytest.mark.parametrize("config", METHODS)
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("shape", [(), (136,), (72, 1), (2, 72, 136), (2, 1, 136)])

@@ -29,3 +29,13 @@ def await_previous_kernel(OVERLAP: tl.constexpr) -> None:
             is_pure=False,
             pack=1,
         )
+
+
+@triton.jit
+def polynomial(v: tl.tensor, COEFFICIENTS: tl.constexpr, FIRST: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor:
+    """SCALE times a polynomial of at least two terms, whose coefficients start at index FIRST with the lowest power."""
+    LAST: tl.constexpr = len(COEFFICIENTS) - 1
+    value = v * (COEFFICIENTS[LAST] * SCALE) + COEFFICIENTS[LAST - 1] * SCALE
+    for power in tl.static_range(LAST - 2, FIRST - 1, -1):
+        value = value * v + COEFFICIENTS[power] * SCALE
+    return value

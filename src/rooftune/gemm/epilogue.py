@@ -5,10 +5,25 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from rooftune.core import toolchain
+from rooftune.core.device import polynomial
 from rooftune.gemm.blocks import along, block
 
 PLAIN = tl.constexpr((1, "neither"))
 _INTERPRETING = tl.constexpr(toolchain.INTERPRETING)
+_TAIL = tl.constexpr(
+    (
+        -1.0,
+        -1.15110612,
+        -0.459197283,
+        -0.0525400005,
+        0.00714297034,
+        -2.10896556e-4,
+        -1.49880274e-4,
+        3.04847235e-5,
+        -1.98304747e-6,
+    )
+)
+"""A minimax fit on [0, 6.5], weighted by the tail itself. It falls for ever beyond."""
 
 
 @triton.jit
@@ -33,7 +48,12 @@ def tanh(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    """In float32, the normal distribution's tail is 2 to the power of a fitted polynomial: to 2e-8, with no branch."""
+    if x.dtype == tl.float64:
+        return 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
+    else:
+        tail = tl.exp2(polynomial(tl.abs(x), _TAIL.value if _INTERPRETING else _TAIL, 0, 1.0))
+        return x * tl.where(x > 0.0, 1.0 - tail, tail)
 
 
 @triton.jit

@@ -6,9 +6,10 @@ import torch
 import triton
 import triton.language as tl
 
+from rooftune.core.device import polynomial
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
-from rooftune.nufft.device import polynomial, range_scale
+from rooftune.nufft.device import range_scale
 from rooftune.nufft.problem import Grid, Shape
 
 _BLOCK = 512
