@@ -10,7 +10,7 @@ _PROPERTY = "rooftune"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
-        "--require-gpu", action="store_true", help="fail require_speed where it would skip for lack of a GPU"
+        "--rooftune-gpu", action="store_true", help="fail require_speed where it would skip for lack of a GPU"
     )
 
 
@@ -29,7 +29,7 @@ def require_speed(request: pytest.FixtureRequest) -> Callable[..., Any]:
         try:
             result, met, summary = held_to_floor(op, *args, **options)
         except NoGpuError as error:
-            stop = pytest.fail if request.config.getoption("--require-gpu") else pytest.skip
+            stop = pytest.fail if request.config.getoption("--rooftune-gpu") else pytest.skip
             raise stop.Exception(str(error)) from None
         request.node.user_properties.append((_PROPERTY, summary))
         if not met:

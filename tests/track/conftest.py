@@ -12,6 +12,7 @@ def peer(x):
     return x + 1
 
 @rooftune.op(space={{"n": [1, 2]}}, default={{"n": {n}}}, reference=lambda x: x + 1, peers={{"peer": peer}},
+             cost=lambda x: (np.prod(x.shape), 0),
              cases={{name: lambda size=size: np.ones(size) for name, size in {cases}.items()}})
 def increment(x, *, config):
     spend({seconds})

@@ -1,6 +1,7 @@
 """`rooftune compare` on revisions. The ops state their cost on a virtual clock."""
 
 import json
+import shutil
 import subprocess
 
 import psutil
@@ -55,7 +56,7 @@ def test_a_difference_between_two_processes_is_no_alarm(command, repository, tmp
     repository.ops(prelude=prelude, seconds="1e-3 * luck")
     repository.commit()
     status, out, _ = command("compare", "HEAD", "HEAD", "ops.py")
-    assert (status, "too noisy" in out, "the same in all 1 loaded files" in out) == (0, True, True)
+    assert (status, "too noisy" in out, "the same in all 1 imported files" in out) == (0, True, True)
 
 
 HOOK = """
@@ -67,20 +68,54 @@ sys.meta_path.append(Finder())
 """
 
 
-@pytest.mark.parametrize("installed_by", ["path", "import hook"])
-def test_an_editable_install_gives_each_revision_its_own_code(command, repository, tmp_path, monkeypatch, installed_by):
+@pytest.mark.parametrize("installed_by", ["path", "import hook", "pip"])
+def test_an_installed_package_gives_each_revision_its_own_code(
+    command, repository, tmp_path, monkeypatch, installed_by
+):
     """The file of ops is new, and the command runs from a subfolder."""
     for seconds in (1e-3, 2e-3):
         repository.write("python/kernels/__init__.py", "from .speed import SECONDS")
         repository.write("python/kernels/speed.py", f"SECONDS = {seconds}")
+        repository.write("ports/numpy/__init__.py", "raise ImportError('not the real one')")
         repository.write(".gitattributes", "python export-ignore")
         repository.commit()
     repository.ops(prelude="import kernels", seconds="kernels.SECONDS", file="bench/ops.py")
     (tmp_path / "sitecustomize.py").write_text(HOOK.format(file=str(repository.root / "python/kernels/__init__.py")))
-    monkeypatch.syspath_prepend(repository.root / "python" if installed_by == "path" else tmp_path)
+    shutil.copytree(repository.root / "python", tmp_path / "site-packages")
+    folders = {"path": repository.root / "python", "import hook": tmp_path, "pip": tmp_path / "site-packages"}
+    monkeypatch.syspath_prepend(folders[installed_by])
     monkeypatch.chdir("bench")
     status, out, _ = command("compare", "HEAD", "HEAD~1", "ops.py:increment")
     assert (status, "-50.0%" in out, "changed in python/kernels/speed.py" in out) == (0, True, True), out
+
+
+def test_an_edit_that_voids_a_tuned_config_is_no_slowdown(command, repository):
+    repository.ops(n=2, seconds='1e-3 * config["n"]')
+    repository.commit()
+    assert "config={'n': 1}" in command("tune", "ops.py", "--budget", 600)[1]
+    repository.ops(n=2, seconds='1e-3 * config["n"]', result="1 + x")
+    status, out, _ = command("compare", "HEAD", ".", "ops.py")
+    assert (status, "1 same" in out, "1.000 ms" in out) == (0, True, True), out
+
+
+def test_frozen_configs_that_are_not_committed_and_links_into_the_tree(command, repository, monkeypatch):
+    repository.write(".gitignore", "frozen.json")
+    repository.write("frozen.json", '{"format": "rooftune-configs", "version": 1, "entries": []}')
+    monkeypatch.setenv("ROOFTUNE_CONFIGS", "frozen.json")
+    repository.ops(prelude="SECONDS = float(open('link').read())", seconds="SECONDS")
+    (repository.root / "link").symlink_to(repository.root / "seconds")
+    for seconds in ("1e-3", "3e-3"):
+        repository.write("seconds", seconds)
+        repository.commit()
+    assert "+200.0%" in command("compare", "HEAD~1", "HEAD", repository.root / "ops.py")[1]
+
+
+def test_revisions_with_no_case_in_common_are_refused(command, repository):
+    repository.ops()
+    repository.commit()
+    repository.ops(cases={"renamed": 3}, seconds=1)
+    status, _, err = command("compare", "HEAD", ".", "ops.py")
+    assert (status, "no case in common" in err) == (2, True)
 
 
 def test_code_from_the_working_tree_is_refused(command, repository):
@@ -111,6 +146,10 @@ def test_submodules_and_a_build_step(command, repository, tmp_path):
 def test_what_changed_in_a_kernels_machine_code(command, repository):
     pytest.importorskip("triton")
     source = (ROOT / "examples" / "vector_add.py").read_text()
+    source = source.replace("BLOCK: tl.constexpr", "BLOCK: tl.constexpr, ONE: tl.constexpr = 1")
+    source = source.replace(
+        '(triton.cdiv(x.numel(), config["BLOCK"]),)', 'lambda m: (x.numel() // m["BLOCK"] + m["ONE"],)'
+    )
     repository.write("ops.py", source)
     repository.commit()
     repository.write("ops.py", source.replace("[128, 256, 1024, 4096]", "[4096, 1024]"))

@@ -48,5 +48,5 @@ def test_a_project_can_require_a_share_of_the_peers_speed(repository):
     assert "no_such_module is not installed" in printed
     assert (
         "needs a GPU"
-        in python(*command, "--require-gpu", "-k", "kernel", CUDA_VISIBLE_DEVICES="").stdout.partition("FAILURES")[2]
+        in python(*command, "--rooftune-gpu", "-k", "kernel", CUDA_VISIBLE_DEVICES="").stdout.partition("FAILURES")[2]
     )

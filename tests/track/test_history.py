@@ -48,3 +48,19 @@ def test_bisect_into_the_working_tree_with_nothing_to_find(command, repository):
     repository.ops(seconds=5e-4)
     status, out, _ = command("bisect", "HEAD...", "ops.py")
     assert (status, "faster" in out, "nothing to bisect" in out) == (0, True, True)
+
+
+def test_a_fix_that_costs_speed_is_marked_and_a_range_may_start_on_a_branch(command, repository):
+    repository.ops(seconds=9e-3)
+    repository.commit()
+    repository.git("switch", "--quiet", "-c", "side")
+    repository.ops()
+    start = repository.commit()
+    repository.git("switch", "--quiet", "-")
+    repository.commit("Beside the branch")
+    repository.git("merge", "--quiet", "--no-edit", "side")
+    for options in ({"result": "x"}, {"seconds": 3e-3}):
+        repository.ops(**options)
+        repository.commit()
+    status, out, _ = command("history", f"{start}..", "ops.py", "--seconds", 0)
+    assert (status, "Beside" in out, out.count("slower"), "+200.0%" in out) == (1, False, 1, True), out

@@ -204,7 +204,8 @@ def test_the_docs_tables_are_those_of_the_records(command, tmp_path):
     [
         ("<!-- rooftune cases -->\n\nMy words.\n<!-- /rooftune -->\n", "line 1: this table needs"),
         ("\n<!-- rooftune summary nothing -->\n<!-- /rooftune -->\n", "line 2: the records have no case"),
-        ("```\n<!-- rooftune cases -->\n```\n", "marks no table"),
+        ("````\n```\n<!-- rooftune cases -->\n```\n````\n", "marks no table"),
+        ("```x``` y\n<!--rooftune cases nothing-->\n", "line 2: the records have no case"),
     ],
 )
 def test_a_page_that_cannot_be_updated_is_left_as_it_was(command, tmp_path, text, cause):

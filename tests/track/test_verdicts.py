@@ -19,7 +19,7 @@ class Simulated:
         self.drift[0] += 0.002 * self.random.normal()
         stall = 1 + 3 * (self.random.random() < 0.03)
         return (
-            1
+            (1, False)
             if request == "warm_up"
             else self.factor * stall * np.exp(self.drift[0] + 0.005 * self.random.standard_t(3))
         )

@@ -1,5 +1,8 @@
 """The `rooftune` command. Exit status: 0 fine, 1 a wrong result or a regression, 2 bad usage."""
 
+import signal
+import sys
+
 import typer
 
 from rooftune.cli import babelstream, info, measuring, reporting, tracking, tuning
@@ -31,8 +34,12 @@ app.add_typer(tuning.configs, name="configs")
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # A cancelled job must still end its workers and remove its temporary folders.
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         app(arguments, prog_name="rooftune")
     except (UsageError, ConfigError, StoreError) as error:
         typer.echo(f"rooftune: {error}", err=True)
         raise SystemExit(2) from None
+    finally:
+        signal.signal(signal.SIGTERM, before)

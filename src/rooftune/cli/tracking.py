@@ -80,6 +80,8 @@ def compare(
         with Side(repository, first, request) as a, Side(repository, second, request) as b, Steps(1) as steps:
             steps.begin(f"loading {first} and {second}")
             found = compare_sides(a, b, Standard(threshold / 100, seconds), steps.begin_one_of)
+            if not set(a.keys) & set(b.keys) and not _any_regressed(found.changes):
+                raise UsageError(f"{first} and {second} have no case in common; was an op or a case renamed?")
     last = found.after
     _finish("compare", Record(found, last.machine, last.protocol, last.code), json, _any_regressed(found.changes))
 

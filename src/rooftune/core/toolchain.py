@@ -167,7 +167,8 @@ def record_launches(compile_for: Gpu | None = None) -> Iterator[Launches]:
         compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
         if not warmup:
             if callable(grid):
-                grid = grid(dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
+                defaults = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}
+                grid = grid(defaults | dict(zip(kernel.arg_names, args, strict=False)) | kwargs)
             launches.append(Launched(compiled, math.prod(grid), kernel.is_gluon()))
         return compiled
 

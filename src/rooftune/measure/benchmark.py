@@ -15,6 +15,7 @@ from rooftune.core.gpu import Gpu, gpu_of
 from rooftune.core.keys import exact_key
 from rooftune.core.op import Op, on_missing_entry, resolve
 from rooftune.measure.accuracy import Judge, Verdict
+from rooftune.measure.checker import describe_error
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import arrays_in, private_copy, rotation
 from rooftune.measure.result import OURS, Result, Timing
@@ -80,12 +81,15 @@ def add_code(
     result: Result, op: Op, call: Call, config: Mapping[str, Any] | None, compile_for: Gpu | None = None
 ) -> None:
     """Note the op's source, and what the machine code of each Triton kernel that the call launches uses."""
-    with toolchain.record_launches(compile_for) as launches:
-        Contender.of_op(op, call, config).once(private_copy(call))
-    result.digest, result.kernels = (
-        op.digest,
-        list(map(_resources, dict.fromkeys(launch.compiled for launch in launches))),
-    )
+    try:
+        with toolchain.record_launches(compile_for) as launches:
+            Contender.of_op(op, call, config).once(private_copy(call))
+        result.digest, result.kernels = op.digest, list(map(_resources, dict.fromkeys(x.compiled for x in launches)))
+    except Exception as error:
+        if type(error).__module__.startswith("triton.compiler"):
+            result.fault = describe_error(error)
+        else:  # `triton.autotune` without a GPU, say. It is no fault of the op.
+            result.notes.append(f"{result.name}: its kernels could not be read ({describe_error(error)})")
 
 
 _resources = functools.lru_cache(256)(toolchain.resources)

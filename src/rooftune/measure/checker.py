@@ -99,7 +99,7 @@ def runs_on_cpu(op: Op, case: Callable[[], Any]) -> bool:
         if error.needs_gpu:
             return False
         raise
-    return not launches.attempted and not re.search("cuda|cupy", checks[0].fault or "", re.IGNORECASE)
+    return not launches.attempted and not re.search("cuda|cupy|active drivers", checks[0].fault or "", re.IGNORECASE)
 
 
 def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator[Checked]:

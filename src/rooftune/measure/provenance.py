@@ -58,15 +58,17 @@ def describe_commit(folder: Path, revision: str, modified: bool = False) -> Code
     return Code(commit, "".join(letter if letter.isprintable() else " " for letter in subject), modified)
 
 
-def working_tree(folder: Path) -> Code:
-    return describe_commit(folder, "HEAD", bool(git(folder, "status", "--porcelain")))
+def working_tree(folder: Path, *watched: str) -> Code:
+    """Untracked files, such as earlier records, count as changes only where they are watched."""
+    changes = git(folder, "status", "--porcelain", "--untracked-files=no")
+    return describe_commit(folder, "HEAD", bool(changes or git(folder, "status", "--porcelain", "--", *watched)))
 
 
 def code_of(file: Path) -> Code | None:
     """The state of the repository that this file is part of, if it is part of one."""
     with suppress(OSError, subprocess.CalledProcessError):
         if git(file.parent, "ls-files", "--cached", "--others", "--exclude-standard", "--", file.name):
-            return working_tree(file.parent)
+            return working_tree(file.parent, file.name)
     return None
 
 

@@ -55,6 +55,8 @@ def _json(value: Any) -> Any:
     if is_dataclass(value):
         derived = {"seconds": value.seconds, "ratios": value.ratios} if isinstance(value, Result) else {}
         value = {field.name: getattr(value, field.name) for field in fields(value)} | derived
+    elif getattr(value, "shape", None) == ():  # a number of NumPy's or PyTorch's
+        value = value.item()
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):

@@ -19,9 +19,14 @@ import torch
 class Worker:
     """A spawned process, in a session of its own so that it can be ended together with its compilers."""
 
-    def __init__(self, arguments: Sequence[str], folder: Path | None = None, variables: Mapping[str, str] = {}) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+    ) -> None:
         """Python gets these arguments, and then the connection's number."""
-        self.arguments, self.folder, self.variables = arguments, folder, variables
+        self.arguments = arguments
+        self.folder: Path | None = None
+        self.variables: Mapping[str, str] = {}
         self.process: subprocess.Popen | None = None
 
     def __enter__(self) -> "Worker":

@@ -49,6 +49,7 @@ class Runner:
         self.host, self.wall = self._blocking()
         most = MOST_CALLS_PER_TURN if device.type == "cuda" else 1000
         self.calls = max(1, min(most, round(turn_seconds / self.wall)))
+        self.long = self.wall > LONG_CALL_SECONDS
 
     def _blocking(self) -> tuple[float, float]:
         wait = torch.cuda.current_stream(self.device).synchronize if self.device.type == "cuda" else lambda: None
@@ -91,7 +92,7 @@ class Runner:
     def turn(self, wall: bool = True) -> None:
         if self.device.type == "cuda":
             with torch.cuda.device(self.device):
-                if self.wall > LONG_CALL_SECONDS:
+                if self.long:
                     return self._long()
                 self._queued()
         if wall or self.device.type != "cuda":

@@ -1,6 +1,6 @@
 """A range of commits: every one in turn, or by bisection the one that caused a slowdown."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -10,7 +10,7 @@ from rooftune.measure.result import Result
 from rooftune.track.revisions import Repository, Revision
 from rooftune.track.side import BuildError, CaseFailure, Key, Request, Side, failed
 from rooftune.track.turns import Standard, compare_sides
-from rooftune.track.verdicts import WRONG, Change, Comparison
+from rooftune.track.verdicts import FASTER, FIXED, SLOWER, WRONG, Change, Comparison
 
 Report = Callable[[str], None]
 
@@ -33,12 +33,23 @@ def _beside_peers(side: Side, key: Key, seconds: float) -> Result:
         return failed(key, failure)
 
 
+def _across_fault(fixed: Change, last_right: Mapping[Key, Side], side: Side, standard: Standard) -> Change:
+    """A fix may cost speed, which shows only against the last commit that was right."""
+    key = fixed.op, fixed.case
+    if key not in last_right:
+        return fixed
+    (change,) = compare_sides(last_right[key], side, standard, only=[key]).changes
+    change.differences.append(f"right again, and compared with {last_right[key].revision}")
+    return change if change.verdict in (FASTER, SLOWER) else fixed
+
+
 def history(
     repository: Repository, revisions: Sequence[Revision], request: Request, standard: Standard, report: Report
 ) -> tuple[list[Step], Facts]:
     """A step is marked by turns between neighbours, which is far finer than setting their ratios side by side."""
     standard, steps = replace(standard, comparisons=max(1, len(revisions) - 1)), []
     last: Side | None = None
+    last_right: dict[Key, Side] = {}
     with ExitStack() as stack:
         for revision in revisions:
             report(f"{revision} {revision.code.subject}")
@@ -52,10 +63,12 @@ def history(
             results = [_beside_peers(side, key, standard.seconds / 8) for key in side.keys]
             side.prove()
             changes = compare_sides(last, side, standard).changes if last else []
+            changes = [_across_fault(x, last_right, side, standard) if x.verdict == FIXED else x for x in changes]
             steps.append(Step(side.code, None, results, changes))
-            if last:
-                last.close()
-            last = side
+            earlier = {*last_right.values(), last}
+            last, last_right = side, last_right | {(x.op, x.case): side for x in results if x.ok}
+            for other in filter(None, earlier):
+                other.stop() if other in last_right.values() else other.close()
     if last is None:
         raise UsageError(f"none of the {len(steps)} commits builds. The last: {steps[-1].skipped}")
     return steps, last.machine

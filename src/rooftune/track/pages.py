@@ -11,6 +11,7 @@ import fnmatch
 import re
 import shlex
 import statistics
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,8 +20,9 @@ from rooftune.measure.result import Result, grouped, mean_and_worst
 from rooftune.track.formats import Sheet, markdown
 from rooftune.track.verdicts import WRONG
 
-_OPENING = re.compile(r"<!-- rooftune (summary|cases)\b(.*?)-->\s*")
+_OPENING = re.compile(r"\ufeff?([ \t]*)<!--\s*rooftune\s+(summary|cases)\b(.*?)-->\s*")
 _CLOSING = "<!-- /rooftune -->"
+_FENCE = re.compile(r"\s*(`{3,}(?=[^`]*$)|~{3,})")
 
 
 def _summary(results: list[Result], parts: list[str]) -> Sheet:
@@ -66,11 +68,14 @@ def _table(kind: str, words: list[str], results: Sequence[Result]) -> str:
 
 def updated(page: str, results: Sequence[Result], name: str) -> str:
     """The page with its marked tables made anew. All else, its line endings included, stays as it is."""
-    kept, opened, tables, fenced = [], 0, 0, False
+    kept, opened, tables, fence = [], 0, 0, ""
     for number, line in enumerate(page.splitlines(keepends=True), 1):
-        fenced ^= line.lstrip().startswith(("```", "~~~"))
-        opening = None if fenced else _OPENING.fullmatch(line.lstrip("\ufeff \t"))
-        if opened and line.strip() == _CLOSING:
+        if fence:
+            fence = "" if line.strip().startswith(fence) and not line.strip().strip(fence[0]) else fence
+        elif found := _FENCE.match(line):
+            fence = found[1]
+        opening = None if fence else _OPENING.fullmatch(line)
+        if opened and "".join(line.split()) == "".join(_CLOSING.split()):
             opened = 0
         elif opened and line.strip()[:1] not in ("", "|"):
             break  # not a table, and so not ours to replace
@@ -78,7 +83,7 @@ def updated(page: str, results: Sequence[Result], name: str) -> str:
             kept.append(line)
         if opening:
             try:
-                table = _table(opening[1], shlex.split(opening[2]), results)
+                table = textwrap.indent(_table(opening[2], shlex.split(opening[3]), results), opening[1])
             except ValueError as error:
                 raise UsageError(f"{name}, line {number}: {error}") from None
             kept.append(f"\n{table}\n".replace("\n", "\r\n" if line.endswith("\r\n") else "\n"))

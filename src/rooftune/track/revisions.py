@@ -40,7 +40,7 @@ class Repository:
     def revision(self, name: str) -> Revision:
         try:
             if name == WORKING_TREE:
-                return Revision(working_tree(self.root), live=True)
+                return Revision(working_tree(self.root, "*.py"), live=True)
             commit = git(self.root, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
             return Revision(describe_commit(self.root, commit))
         except subprocess.CalledProcessError:
@@ -53,11 +53,21 @@ class Repository:
         if first.live or git(self.root, "rev-list", "-1", first.code.commit, f"^{last.code.commit}", "--"):
             raise UsageError(f"{first} is not an ancestor of {last}; name the older revision first")
         ends = f"{first.code.commit}..{last.code.commit}"
-        commits = git(self.root, "rev-list", "--first-parent", "--reverse", ends, "--").split()
+        descendants = set(git(self.root, "rev-list", "--ancestry-path", ends, "--").split())
+        line = git(self.root, "rev-list", "--first-parent", "--reverse", ends, "--").split()
+        commits = [commit for commit in line if commit in descendants]  # `first` may lie on a merged branch
         return [first, *map(self.revision, commits), *[last] * last.live]
 
-    def is_tracked(self, file: Path) -> bool:
-        return bool(git(self.root, "--literal-pathspecs", "ls-files", "--", str(file)))
+    def is_committed(self, file: Path) -> bool:
+        return bool(git(self.root, "--literal-pathspecs", "ls-tree", "HEAD", "--", str(file)))
+
+    def trees(self) -> list[Path]:
+        """This working tree and any others."""
+        lines = git(self.root, "worktree", "list", "--porcelain").splitlines()
+        return [
+            self.root,
+            *(Path(line.removeprefix("worktree ")).resolve() for line in lines if line.startswith("worktree ")),
+        ]
 
     def export(self, revision: Revision, folder: Path) -> None:
         """Write a revision's files, with its submodules', into a new folder."""
@@ -65,6 +75,11 @@ class Repository:
             _copy_files(self.root, folder) if revision.live else _check_out(self.root, revision.code.commit, folder)
         except subprocess.CalledProcessError as error:
             raise UsageError(f"git could not export {revision}: {_cause(error)}") from None
+        for link in filter(Path.is_symlink, folder.rglob("*")):
+            target = link.readlink()
+            if target.is_relative_to(self.root) and (own := folder / target.relative_to(self.root)).exists():
+                link.unlink()
+                link.symlink_to(own)
 
 
 def _is_repository(folder: Path) -> bool:

@@ -63,9 +63,9 @@ def comparison_sheet(comparison: Comparison) -> Sheet:
     ]
     changes = sorted(comparison.changes, key=lambda x: (x.verdict != WRONG, not x.regressed))
     counts = Counter(change.verdict for change in changes)
-    notes = [", ".join(f"{count} {verdict}" for verdict, count in counts.items())]
+    notes = [", ".join(f"{count} {verdict}" for verdict, count in counts.items()) + "."]
     if counts[SAME]:
-        notes[0] += f'. "Same" rules out a change of {comparison.threshold * 100:.3g}%.'
+        notes[0] += f' "Same" rules out a change of {comparison.threshold * 100:.3g}%.'
     if counts[NOISY]:
         notes[0] += " More --seconds may settle what is too noisy."
     title = (
@@ -111,9 +111,7 @@ def bisection_sheet(found: Bisection) -> Sheet:
     if found.own is None:
         outcome = "No case that was right at the first end has regressed, so there is nothing to bisect."
     elif not any(change.regressed for change in found.own.changes):
-        outcome = (
-            f"No one commit is to blame: the slowdown builds up, and passes its half at {_named(found.suspects[-1])}."
-        )
+        outcome = f"The slowdown passes its half at {_named(found.suspects[-1])}, whose own share is not confirmed."
     elif len(found.suspects) == 1:
         outcome = f"The first bad commit is {_named(found.suspects[0])}."
     else:

@@ -52,13 +52,10 @@ class Side:
         self.repository, self.revision, self.request = repository, revision, request
         self._scratch = tempfile.TemporaryDirectory(prefix="rooftune-")
         self.copy = Path(self._scratch.name).resolve() / repository.root.name
-        self.folder = self._moved(Path.cwd())
-        frozen = lookup.frozen_file()
         self.worker = Worker(
-            ["-B", str(Path(__file__).with_name("boot.py")), str(repository.root), str(self.copy)],
-            self.folder,
-            {"ROOFTUNE_CONFIGS": str(self._moved(frozen))} if frozen else {},
+            ["-B", str(Path(__file__).with_name("boot.py")), *map(str, (self.copy, *repository.trees()))]
         )
+        self.targets: list[str] = []
         self.keys: list[Key] = []
         self.machine: Facts = {}
         self.loaded: dict[str, str] = {}
@@ -76,28 +73,45 @@ class Side:
 
     @property
     def code(self) -> Code:
-        return replace(self.revision.code, loaded=dict(self.loaded))
+        return replace(self.revision.code, loaded=dict(sorted(self.loaded.items())))
 
     def _moved(self, path: Path) -> Path:
         path, root = path.resolve(), self.repository.root
         return self.copy / path.relative_to(root) if path.is_relative_to(root) else path
 
+    def _target(self, target: str) -> str:
+        """The same op as this side must name it."""
+        named = file_of(target)
+        if named.suffix != ".py":
+            return target
+        file = named.resolve()
+        own = self._moved(file)
+        if file.is_file() and not own.exists() and not self.repository.is_committed(file):
+            own.parent.mkdir(parents=True, exist_ok=True)  # written for this comparison, it serves every revision
+            shutil.copy(file, own)
+        return str(own) + target.rpartition(".py")[2]
+
     def _build(self) -> None:
         self.repository.export(self.revision, self.copy)
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for target in self.request.targets:
-            # A file of ops that was written for this comparison serves every revision.
-            file = file_of(target).resolve()
-            if file.is_file() and not self._moved(file).exists() and not self.repository.is_tracked(file):
-                self._moved(file).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(file, self._moved(file))
-        if command := self.request.setup:
-            done = subprocess.run(
-                command, shell=True, cwd=self.copy, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
-            )
-            if done.returncode:
-                last = (done.stdout + done.stderr).strip().splitlines()[-1:]
-                raise BuildError(self.revision, ": ".join([f"--setup ended with status {done.returncode}", *last]))
+        self.targets, self.worker.folder = list(map(self._target, self.request.targets)), self._moved(Path.cwd())
+        self.worker.folder.mkdir(parents=True, exist_ok=True)
+        # PyTorch caches an extension under its name, so two revisions would load the same one.
+        variables = {"TORCH_EXTENSIONS_DIR": str(self.copy.parent / ".extensions")}
+        if frozen := lookup.frozen_file():
+            variables["ROOFTUNE_CONFIGS"] = str(own if (own := self._moved(frozen)).exists() else frozen.resolve())
+        self.worker.variables = variables
+        if self.request.setup:
+            self._set_up(self.request.setup)
+
+    def _set_up(self, command: str) -> None:
+        options: Any = {"stdin": subprocess.DEVNULL, "capture_output": True, "errors": "replace"}
+        try:
+            done = subprocess.run(command, shell=True, cwd=self.copy, timeout=self.request.timeout, **options)
+        except subprocess.TimeoutExpired:
+            raise BuildError(self.revision, f"--setup did not finish in {self.request.timeout:g} s") from None
+        if done.returncode:
+            last = (done.stdout + done.stderr).strip().splitlines()[-1:]
+            raise BuildError(self.revision, ": ".join([f"--setup ended with status {done.returncode}", *last]))
 
     def start(self) -> None:
         """Begin to load, so that two sides can do it at once."""
@@ -105,13 +119,13 @@ class Side:
             if not self.copy.exists():
                 self._build()
             self.worker.start()
-            self.worker.send("load", self.request.targets, self.request.patterns, self.request.sizes)
+            self.worker.send("load", self.targets, self.request.patterns, self.request.sizes)
 
     def load(self) -> "Side":
         if not self._ready:
             self.start()
             try:
-                self.keys, self.machine = self.answer()
+                self.keys, self.machine = self._answer()
             except CaseFailure as failure:
                 raise BuildError(self.revision, str(failure)) from None
             self._ready = True
@@ -130,10 +144,7 @@ class Side:
             except CaseFailure as failure:
                 raise UsageError(f"{self.revision} cannot be compared: {failure}") from None
 
-    def send(self, *request: Any) -> None:
-        self.load().worker.send(*request)
-
-    def answer(self) -> Any:
+    def _answer(self) -> Any:
         kind, *details = self.worker.receive(self.request.timeout)
         if kind == "done":
             return details[0]
@@ -143,8 +154,8 @@ class Side:
         raise CaseFailure(self, cause.replace(f"{self.copy}/", ""))
 
     def ask(self, *request: Any) -> Any:
-        self.send(*request)
-        return self.answer()
+        self.load().worker.send(*request)
+        return self._answer()
 
 
 def failed(key: Key, failure: CaseFailure) -> Result:

@@ -2,9 +2,10 @@
 
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 from rooftune.measure import timer
 from rooftune.measure.record import Record
@@ -44,8 +45,8 @@ class _Outcome:
 
 
 def _take_turns(sides: Sequence[Side], standard: Standard, risk: float) -> Ratio:
-    # Each turn has a fixed cost, so both sides must share it among equally many calls.
-    calls = min(side.ask("warm_up") for side in sides)
+    # Each turn has a fixed cost, so both sides must share it among equally many calls, and be timed the same way.
+    calls, long = map(min, zip(*(side.ask("warm_up") for side in sides), strict=True))
     times: tuple[list[float], list[float]] = [], []
     shuffle, order, deadline = random.Random().shuffle, [0, 1], time.monotonic() + standard.seconds
     risk /= LOOKS
@@ -54,24 +55,36 @@ def _take_turns(sides: Sequence[Side], standard: Standard, risk: float) -> Ratio
         while len(times[0]) < least << look and (not look or time.monotonic() < deadline):
             shuffle(order)
             for index in order:
-                times[index].append(sides[index].ask("turn", calls))
+                times[index].append(sides[index].ask("turn", calls, long))
         ratio = speedup(*times, confidence=1 - risk)
         if verdicts.verdict_on(ratio, standard.threshold) != NOISY or time.monotonic() >= deadline:
             break
     return ratio
 
 
-def _compare_case(sides: Sequence[Side], key: Key, standard: Standard, risk: float) -> _Outcome:
+def _check(
+    sides: Sequence[Side], key: Key, config: Mapping[str, Any] | None = None
+) -> tuple[list[Result | None], bool]:
+    """Each side's result, and whether all are ready for turns. One at a time, since an op may time itself."""
     results: list[Result | None] = [None, None]
-    having, timed = [index for index, side in enumerate(sides) if key in side.keys], True
-    for index in having:  # both compile at once
-        sides[index].send("check", key)
-    for index in having:
+    timed = True
+    for index, side in enumerate(sides):
         try:
-            results[index], ready = sides[index].answer()
-            timed &= ready
+            results[index], ready = side.ask("check", key, config) if key in side.keys else (None, False)
+            side.prove()
         except CaseFailure as failure:
-            results[index] = failed(key, failure)
+            results[index], ready = failed(key, failure), False
+        timed &= ready
+    return results, timed
+
+
+def _compare_case(sides: Sequence[Side], key: Key, standard: Standard, risk: float) -> _Outcome:
+    results, timed = _check(sides, key)
+    # Any edit voids a tuned config, on one side only. The next `tune` would undo that, so it is no slowdown.
+    tuned = [x.config for x in results if x and x.source == "tuned"]
+    if timed and len(tuned) == 1 and all(side.ask("takes", tuned[0]) for side in sides):
+        again = _check(sides, key, tuned[0])
+        results, timed = again if again[1] else _check(sides, key)
     ratio = None
     if timed and verdicts.without_timing(*results) is None:
         try:
@@ -113,8 +126,6 @@ def compare_sides(
     for number, key in enumerate(keys):
         report(" ".join(key), len(keys) - number)
         outcomes[key] = _compare_case(sides, key, replace(standard, seconds=standard.seconds * 2 / 3), risk)
-    for side in sides:
-        side.prove()
 
     suspects = [key for key in keys if confirm and outcomes[key].verdict in (FASTER, SLOWER)]
     if suspects:
@@ -136,6 +147,7 @@ def compare_sides(
     )
     changes: list[Change] = [verdicts.change(x.results[0], x.results[1], x.verdict, x.time) for x in outcomes.values()]
     notes = verdicts.circumstances(old, new)
-    if any(change.verdict == UNTIMED for change in changes):
+    notes += dict.fromkeys(note for result in old.results + new.results for note in result.notes)
+    if not after.machine.get("gpu") and any(change.verdict == UNTIMED for change in changes):
         notes.append("There is no GPU here, so kernels were compiled for sm_90, and neither checked nor timed.")
     return Comparison(old, new, standard.threshold, changes, notes)

@@ -1,6 +1,7 @@
 """From samples to a verdict, and what differs between two results."""
 
 import math
+import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,9 @@ from dataclasses import dataclass, field
 from rooftune.core.toolchain import Resources
 from rooftune.measure.provenance import HARDWARE, TOOLCHAIN, Facts
 from rooftune.measure.record import Run
-from rooftune.measure.result import Result
+from rooftune.measure.result import OURS, Result
 from rooftune.measure.stats import Ratio
+from rooftune.measure.table import duration
 
 FASTER, SLOWER, SAME, NOISY = "faster", "slower", "same", "too noisy"
 WRONG, FIXED, ADDED, REMOVED, OTHER_CASE, UNTIMED = "wrong", "fixed", "added", "removed", "case changed", "not timed"
@@ -75,7 +77,7 @@ def without_timing(before: Result | None, after: Result | None) -> str | None:
     if before is None:
         return ADDED
     if before.fault:
-        return FIXED
+        return UNTIMED if "OutOfMemory" in before.fault else FIXED
     return OTHER_CASE if before.arguments != after.arguments else None
 
 
@@ -115,6 +117,11 @@ def differences(before: Result | None, after: Result | None) -> list[str]:
         values = ", ".join(f"{name} {before.config.get(name)} → {after.config.get(name)}" for name in names)
         sources = f" (from {before.source} → {after.source})" * (before.source != after.source)
         found.append(f"config: {values}{sources}")
+    hosts = [x.timings[OURS].samples.host for x in (before, after) if x.timings]
+    if len(hosts) == 2 and all(hosts):
+        first, second = map(statistics.median, hosts)
+        if max(first, second) > 1.5 * min(first, second) + 2e-6:  # the device's clock does not see it
+            found.append(f"host time {duration(first)} → {duration(second)}")
     old, new = _numbered(before.kernels), _numbered(after.kernels)
     for key in {**old, **new} if before.digest and after.digest else ():
         if key not in old or key not in new:
@@ -138,7 +145,8 @@ def circumstances(before: Run, after: Run) -> list[str]:
     elif old.loaded is not None and new.loaded is not None:
         files = [name for name in sorted({*old.loaded, *new.loaded}) if old.loaded.get(name) != new.loaded.get(name)]
         listed = ", ".join(files[:6]) + f" and {len(files) - 6} more" * (len(files) > 6)
-        code = f"changed in {listed}" if files else f"the same in all {len(new.loaded)} loaded files"
+        elsewhere = "; any change is in other files" * (old.commit != new.commit or old.modified or new.modified)
+        code = f"changed in {listed}" if files else f"the same in all {len(new.loaded)} imported files{elsewhere}"
     else:
         code = "the same" if old.commit == new.commit and not (old.modified or new.modified) else f"{old} → {new}"
     return [

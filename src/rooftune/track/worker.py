@@ -6,7 +6,7 @@ The answer is ("done", value), ("refused", text) for bad usage, or ("failed", te
 import hashlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from rooftune.core.declaration import Call
 from rooftune.core.gpu import H100, gpu_of, pretend
 from rooftune.core.loading import UsageError
 from rooftune.core.op import Op
+from rooftune.core.space import ConfigError
 from rooftune.measure import provenance
 from rooftune.measure.benchmark import add_code, checked, measure, unchecked
 from rooftune.measure.checker import describe_error, runs_on_cpu
@@ -59,13 +60,12 @@ class Bench:
         self.redirect = redirect
         self.cases: dict[Key, tuple[Op, Callable[[], Any]]] = {}
         self.untimed: set[Key] = set()
-        self.open: tuple[Op, Call] | None = None
+        self.open: tuple[Op, Call, Mapping[str, Any] | None] | None = None
+        self.seen: set[str] = set()
         self.runner: Runner | None = None
 
     def load(self, targets: list[str], patterns: list[str], sizes: list[str]) -> tuple[list[Key], provenance.Facts]:
-        for _, op, cases in jobs(
-            [self.redirect.moved(x) if Path(x).is_absolute() else x for x in targets], patterns, sizes
-        ):
+        for _, op, cases in jobs(targets, patterns, sizes):
             if op.folder and not op.folder.is_relative_to(self.redirect.copy):
                 raise UsageError(f"{op.name} is rooftune's own, and this is another repository; name a file of its ops")
             timed = torch.cuda.is_available() or runs_on_cpu(op, next(iter(cases.values())))
@@ -78,47 +78,56 @@ class Bench:
         return list(self.cases), provenance.machine()
 
     def loaded(self) -> dict[str, str]:
-        """The repository's files that were imported. None may have come from the user's own tree."""
+        """The repository's files that were imported since the last call. None may be from the user's own tree."""
         skipped, found = ("rooftune.measure", "rooftune.track", "__main__", "__mp_main__"), {}
-        for name, module in list(sys.modules.items()):
-            file = vars(module).get("__file__") if hasattr(module, "__dict__") else None
+        for name in sys.modules.keys() - self.seen:
+            self.seen.add(name)
+            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
             if name.startswith(skipped) or not isinstance(file, str) or not Path(file).is_file():
                 continue
-            if self.redirect.is_in_tree(file):
-                raise UsageError(
-                    f"it loaded {file} from the working tree, and not its own copy; import by a relative path"
-                )
+            if self.redirect.moved(file) != file:
+                raise UsageError(f"it loaded {file} from the working tree, by its full path, and not its own copy")
             if (path := Path(file).resolve()).is_relative_to(self.redirect.copy):
                 found[path.relative_to(self.redirect.copy).as_posix()] = _blob_hash(path)
-        return dict(sorted(found.items()))
+        return found
 
-    def check(self, key: Key) -> tuple[Result, bool]:
+    def check(self, key: Key, config: Mapping[str, Any] | None) -> tuple[Result, bool]:
         """The case's result so far, and whether it is ready for its turns."""
         self.release()
         op, case = self.cases[key]
         if key in self.untimed:
             with pretend(H100):
-                result = unchecked(op, call := build(case), key[1], None)
-            add_code(result, op, call, None, compile_for=H100)
-        elif (result := checked(op, call := build(case), key[1], None)[0]).ok:
-            add_code(result, op, call, None)
-            self.open = op, call
+                result = unchecked(op, call := build(case), key[1], config)
+            add_code(result, op, call, config, compile_for=H100)
+        elif (result := checked(op, call := build(case), key[1], config)[0]).ok:
+            add_code(result, op, call, config)
+            self.open = op, call, config
+        torch.cuda.empty_cache()  # the other side needs room for its check
         return _portable(op, result), self.open is not None
 
-    def warm_up(self) -> int:
-        """Returns the calls that would fill a turn."""
+    def takes(self, config: Mapping[str, Any]) -> bool:
+        """Whether this config is valid for the open case."""
         assert self.open is not None
-        op, call = self.open
+        op, call, _ = self.open
+        try:
+            return op.space.plain(op.choose(call, config).config) == config
+        except ConfigError:
+            return False
+
+    def warm_up(self) -> tuple[int, bool]:
+        """Returns the calls that would fill a turn, and whether one is long enough to hide its launch."""
+        assert self.open is not None
+        op, call, config = self.open
         device = device_of(call)
         gpu = gpu_of(device)
         copies = rotation(call, gpu.l2_bytes if gpu else 0)
-        self.runner = Runner(Contender.of_op(op, call, None).start(copies)[""].run, device)
-        return self.runner.calls
+        self.runner = Runner(Contender.of_op(op, call, config).start(copies)[""].run, device)
+        return self.runner.calls, self.runner.long
 
-    def turn(self, calls: int) -> float:
+    def turn(self, calls: int, long: bool) -> float:
         assert self.runner is not None and self.open is not None
         clock = self.open[0].clock
-        self.runner.calls = calls
+        self.runner.calls, self.runner.long = calls, long
         _move_to_first_core()
         self.runner.turn(wall=clock == "wall")
         return self.runner.samples.on(clock)[-1]
@@ -133,7 +142,7 @@ class Bench:
 
     def beside_peers(self, key: Key, seconds: float) -> Result:
         if key in self.untimed:
-            return self.check(key)[0]
+            return self.check(key, None)[0]
         op, case = self.cases[key]
         result = measure(op, build(case), key[1], seconds=seconds, parts=False, inspect=True)
         self.release()
