@@ -1,5 +1,6 @@
 """`rooftune.matmul`, and its declaration as an op."""
 
+import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -64,20 +65,13 @@ def matmul(
         key = None
     except RuntimeError as error:
         raise TypeError("rooftune.matmul takes plain dense tensors: not sparse ones, nor torch.func's") from error
-    if key is None:
-        options = {
-            "out_dtype": out_dtype,
-            "activation": activation,
-            "alpha": alpha,
-            "beta": beta,
-            "precision": precision,
-        }
-        arrays = {"a": a, "b": b, "out": out} | ({} if bias is None else {"bias": bias})
-        return through_torch(lambda **named: matmul(**named, **options, config=config), arrays)
-    for a_fits, b_fits, out_fits, bias_fits, plan in _plans.get(key, ()):
+    for a_fits, b_fits, out_fits, bias_fits, plan in _plans.get(key, ()) if key else ():
         if a_fits(a) and b_fits(b) and out_fits(out) and bias_fits(bias):
             return plan(a, b, out, bias, alpha, beta, at_a, at_b)
     options = {"out_dtype": out_dtype, "activation": activation, "precision": precision}
+    if key is None:
+        arrays = {"a": a, "b": b, "out": out} | ({} if bias is None else {"bias": bias})
+        return through_torch(functools.partial(matmul, alpha=alpha, beta=beta, config=config, **options), arrays)
     plan = _make_plan(a, b, out, bias, alpha, beta, options, config)
     _plans.add(key, guard(a), guard(b), guard(out), guard(bias), plan)
     return plan(a, b, out, bias, alpha, beta, at_a, at_b)

@@ -126,19 +126,17 @@ def _gather(
 def _consume(
     c_tiles: gl.tensor,
     staging: gl.tuple,
-    ring: gl.tuple,
-    work: gl.tuple,
-    scratch: gl.tuple,
-    halves: gl.tuple,
-    ending: gl.tuple,
-    TILE: gl.constexpr,
-    SPLIT: gl.constexpr,
-    C: gl.constexpr,
-    BY_TMA: gl.constexpr,
-    EPILOGUE: gl.constexpr,
+    common: gl.tuple,
+    FORM: gl.constexpr,
     ACTIVATION: gl.constexpr,
     WHICH: gl.constexpr,
 ) -> None:
+    TILE: gl.constexpr = FORM[0]
+    SPLIT: gl.constexpr = FORM[1]
+    C: gl.constexpr = FORM[2]
+    BY_TMA: gl.constexpr = FORM[3]
+    EPILOGUE: gl.constexpr = FORM[4]
+    ring, work, scratch, halves, ending = common
     c, c_view, bias, bias_view, alpha, beta = ending
     stage, phase = 0, 0
     for turn in range(turns(work, SPLIT)):
@@ -245,33 +243,14 @@ def hopper_matmul(
     hopper.fence_async_shared()
     operands, ring = (a, b, a_batched, b_batched), (a_slots, b_slots, full, empty)
     work, scratch = (tiles, whole, sharers, steps, tiles_m, tiles_n, group), (counters, partials)
-    halves, ending = (
-        (a_summary, b_summary, doubts, (m, n, k), a_batched, b_batched),
-        (c, c_view, bias, bias_view, alpha, beta),
-    )
+    halves = (a_summary, b_summary, doubts, (m, n, k), a_batched, b_batched)
+    common = (ring, work, scratch, halves, (c, c_view, bias, bias_view, alpha, beta))
+    FORM: gl.constexpr = (TILE, SPLIT, C, BY_TMA, EPILOGUE)
     first = _staging(c_tiles, TILE[1])
     if TILE[3] == 1:
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (
-                        c_tiles,
-                        first,
-                        ring,
-                        work,
-                        scratch,
-                        halves,
-                        ending,
-                        TILE,
-                        SPLIT,
-                        C,
-                        BY_TMA,
-                        EPILOGUE,
-                        ACTIVATION,
-                        0,
-                    ),
-                ),
+                (_consume, (c_tiles, first, common, FORM, ACTIVATION, 0)),
                 (produce, (operands, ring, warmed, work, TILE, SPLIT)),
             ],
             [1],
@@ -281,44 +260,8 @@ def hopper_matmul(
         second = _staging(c_tiles, TILE[1])
         gl.warp_specialize(
             [
-                (
-                    _consume,
-                    (
-                        c_tiles,
-                        first,
-                        ring,
-                        work,
-                        scratch,
-                        halves,
-                        ending,
-                        TILE,
-                        SPLIT,
-                        C,
-                        BY_TMA,
-                        EPILOGUE,
-                        ACTIVATION,
-                        0,
-                    ),
-                ),
-                (
-                    _consume,
-                    (
-                        c_tiles,
-                        second,
-                        ring,
-                        work,
-                        scratch,
-                        halves,
-                        ending,
-                        TILE,
-                        SPLIT,
-                        C,
-                        BY_TMA,
-                        EPILOGUE,
-                        ACTIVATION,
-                        1,
-                    ),
-                ),
+                (_consume, (c_tiles, first, common, FORM, ACTIVATION, 0)),
+                (_consume, (c_tiles, second, common, FORM, ACTIVATION, 1)),
                 (produce, (operands, ring, warmed, work, TILE, SPLIT)),
             ],
             [4, 1],

@@ -1,5 +1,6 @@
 """From a problem and a config to the launches that compute it: any copies, the product, and any second try."""
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -96,7 +97,7 @@ def product(problem: Problem, gpu: Gpu, config: Config) -> Product:
     sizes += [2 * (1 + halved) * _count(problem, x) * copy.plane * (halved or copy != x) for x, copy in pairs]
     sizes += [8 * _count(problem, x) * lines * halved for x, lines in ((problem.a, problem.m), (problem.b, problem.n))]
     sizes += [8 * plan.tiles * halved]
-    offsets = [sum(-(-size // 256) * 256 for size in sizes[:end]) for end in range(len(sizes) + 1)]
+    offsets = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
     _, a_copy, b_copy, a_summary, b_summary, doubts, size = offsets
     realigns = [None if halved or copy == x else _realign_launch(problem, gpu, x, copy) for x, copy in pairs]
     if halved:

@@ -24,7 +24,7 @@ class _OneCall(Plan):
     _one_call = True
 
 
-def _plan(
+def _call(
     nufft_type: int,
     points: tuple,
     data: Any,
@@ -34,7 +34,7 @@ def _plan(
     eps: float,
     isign: int,
     options: dict,
-) -> Plan:
+) -> Any:
     dim = len(points)
     shape, dtype = shape_and_dtype(data, "data")
     dtype = _COMPLEX_OF.get(dtype if isinstance(dtype, torch.dtype) else dtype.name, dtype)
@@ -52,27 +52,11 @@ def _plan(
         n_modes = shape_and_dtype(out, "out")[0][-dim:]
     elif dim > 1 and not hasattr(n_modes, "__len__"):
         n_modes = (n_modes,) * dim
-    check = options.pop("check", True)
+    check, real = options.pop("check", True), options.pop("real", False)
     plan = _OneCall(nufft_type, n_modes, math.prod(shape[sets:-item]), eps, isign, dtype, **options)
     if plan.dim != dim:
         raise TypeError(f"n_modes must have {dim} axes; got {plan.n_modes}")
     plan.setpts(*points, *(None,) * (3 - dim), *targets, check=check)
-    return plan
-
-
-def _call(
-    nufft_type: int,
-    points: tuple,
-    data: Any,
-    targets: tuple,
-    n_modes: Any,
-    out: Any,
-    eps: float,
-    isign: int,
-    options: dict,
-) -> Any:
-    real = options.pop("real", False)
-    plan = _plan(nufft_type, points, data, targets, n_modes, out, eps, isign, options)
     if not torch.compiler.is_compiling() and _describing.get():
         return plan.as_op_call(data)
     return plan.execute(data, out, real=real)
