@@ -110,3 +110,21 @@ def test_check_finds_a_wrong_triton_kernel(tmp_path):
     done = python("-m", "rooftune", "check", tmp_path / "wrong.py", "--configs", 1)
     assert done.returncode == 1, done.stdout + done.stderr
     assert "1 of 5003 elements unwritten" in done.stdout
+
+
+def test_a_kernel_under_tritons_autotuner_is_checked(tmp_path):
+    pytest.importorskip("triton")
+    tuner = "@triton.autotune([triton.Config({'BLOCK': size}) for size in (128, 256)], key=['count'])\n@triton.jit"
+    source = EXAMPLE.read_text().replace("@triton.jit", tuner).replace(", **config)", ")")
+    grid = "lambda meta: (triton.cdiv(x.numel(), meta['BLOCK']),)"
+    (tmp_path / "auto.py").write_text(source.replace('(triton.cdiv(x.numel(), config["BLOCK"]),)', grid))
+    done = python("-m", "rooftune", "check", tmp_path / "auto.py", "--configs", 1)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert ("ran" if torch.cuda.is_available() else "interpreted") in done.stdout
+
+
+@pytest.mark.parametrize("name", ["gemm", "nufft", "stream.dot"])
+def test_random_problems_follow_their_seed(command, name):
+    first, again, other = (command("bench", name, "--random", 30, "--seed", seed, "--list")[1] for seed in (1, 1, 2))
+    assert first == again != other
+    assert first.count(f"{name} random/") == 30

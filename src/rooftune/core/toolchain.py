@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -142,6 +142,15 @@ class _OfflineDriver:
         return 0
 
 
+def without_autotuning() -> AbstractContextManager:
+    """`triton.autotune` needs a GPU to time on. Inside, it takes its first config."""
+
+    def run_first(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+        return tuner.fn.run(*args, **kwargs, **tuner.configs[0].all_kwargs())
+
+    return mock.patch.object(triton.runtime.Autotuner, "run", run_first)
+
+
 _recording = False
 
 
@@ -180,6 +189,7 @@ def record_launches(compile_for: Gpu | None = None) -> Iterator[Launches]:
         if compile_for is not None:
             stack.enter_context(mock.patch.object(triton.runtime.driver, "_active", _OfflineDriver(compile_for)))
             stack.enter_context(pretend(compile_for))
+            stack.enter_context(without_autotuning())
         yield launches
 
 

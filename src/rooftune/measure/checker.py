@@ -99,7 +99,7 @@ def runs_on_cpu(op: Op, case: Callable[[], Any]) -> bool:
         if error.needs_gpu:
             return False
         raise
-    return not launches.attempted and not re.search("cuda|cupy|active drivers", checks[0].fault or "", re.IGNORECASE)
+    return not launches.attempted and not re.search("cuda|cupy", checks[0].fault or "", re.IGNORECASE)
 
 
 def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator[Checked]:
@@ -146,7 +146,7 @@ def _serve_interpreter(target: str, op_name: str, names: list[str], count: int, 
     (op,) = (op for op in load(target) if op.name == op_name)
     declared = op.cases | op.checks
     cases = {name: declared[name] if name in declared else op.sized(name) for name in names}  # type: ignore[misc]
-    with pretend(INTERPRETER), torch.no_grad():
+    with pretend(INTERPRETER), toolchain.without_autotuning(), torch.no_grad():
         Path(answers).write_text(json.dumps([vars(x) for x in run_checks(op, cases, count, "interpreted")]))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import random
 import re
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ import torch
 
 from rooftune.core.sizes import DTYPES, parse_count, parse_size
 from rooftune.nufft.arguments import make_point_set, make_problem
-from rooftune.nufft.problem import PointSet
+from rooftune.nufft.problem import PointSet, eps_floor
 
 _PROBLEMS = {
     "3d-loose": "128x128x128:m=2^24:eps=1e-3",
@@ -103,3 +104,27 @@ def sized(text: str) -> Callable[[], tuple]:
     if len(modes) > 3 or 0 in (*modes, count, transforms):
         raise ValueError(usage)
     return functools.partial(_build, kind, modes, count, transforms, eps, dtype, distribution, "deterministic" in words)
+
+
+def drawn(generator: random.Random) -> str:
+    """Any type, dimension, precision, eps and kind of points. Counts are spread evenly in their logarithm."""
+
+    def count(least: float, most: float) -> int:
+        return round(2 ** generator.uniform(least, most))
+
+    kind, dim, double = generator.randint(1, 3), generator.randint(1, 3), generator.random() < 0.5
+    transforms = generator.choice([1, 1, 1, count(1, 5)])
+    # Type 3 upsamples twice.
+    side = count(3, (25 - 2 * dim * (kind == 3) - math.log2(transforms)) / dim)
+    modes = [round(side * generator.uniform(0.5, 1)) for _ in range(dim)]
+    floor = eps_floor(torch.complex128 if double else torch.complex64, 8 * max(modes))
+    words = [
+        "x".join(map(str, modes)),
+        f"m={count(6, 27 - math.log2(transforms))}",
+        f"n={transforms}" * (transforms > 1),
+        "c128" * double,
+        f"eps=1e-{generator.randint(1, int(1e-9 - math.log10(floor)))}",
+        generator.choice(["uniform", "uniform", "radial", "cluster"]),
+        f"type{kind}",
+    ]
+    return ":".join(filter(None, words))

@@ -91,5 +91,6 @@ OP = Op(
     cases={name: cases.sized(size) for name, size in cases.BENCHMARKS.items()},
     checks={size: cases.sized(size) for size in cases.CHECKS},
     sized=cases.sized,
+    drawn=cases.drawn,
     folder=Path(__file__).parent,
 )

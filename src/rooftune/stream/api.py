@@ -129,6 +129,7 @@ def _declare(function: Any) -> Op:
         cases={name: cases.sized(kind, name) for name in cases.BENCHMARKS},
         checks={name: cases.sized(kind, name) for name in cases.CHECKS},
         sized=functools.partial(cases.sized, kind),
+        drawn=cases.drawn,
         folder=Path(__file__).parent,
     )
 

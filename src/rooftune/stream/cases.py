@@ -1,6 +1,7 @@
 """Benchmark cases for the streaming ops."""
 
 import functools
+import random
 from collections.abc import Callable
 
 import torch
@@ -30,3 +31,8 @@ def sized(kind: str, text: str) -> Callable[[], Call]:
     if len(words) > 1 or dtype not in DTYPES:
         raise ValueError("a stream size is ELEMENTS[:fp16|bf16|fp32|fp64], such as 2^26:fp32")
     return functools.partial(_build, kind, shape, dtype)
+
+
+def drawn(generator: random.Random) -> str:
+    """Any type, and from 1 to 2^29 elements, spread evenly in their logarithm."""
+    return f"{round(2 ** generator.uniform(0, 29))}:{generator.choice(['fp16', 'bf16', 'fp32', 'fp64'])}"
