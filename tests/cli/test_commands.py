@@ -72,7 +72,10 @@ def test_bad_usage_exits_with_2(command, arguments, message):
 
 
 def test_bench_lists_its_cases(command):
-    assert "gemm hopper/2048x2048x8192:fp16:tn" in command("bench", "--list")[1]
+    listed = command("bench", "--list")[1].splitlines()
+    assert {"gemm hopper/2048x2048x8192:fp16:tn", "nufft.cg mri-3d"} <= set(listed)
+    assert len(set(listed)) == len(listed)
+    assert command("bench", "nufft", "--size", "64", "--list")[1] == "nufft 64\n"
 
 
 @pytest.mark.parametrize("flags", [[], ["--float"], ["--only", "Nstream"], ["--only", "All"]])

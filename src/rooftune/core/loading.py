@@ -45,7 +45,7 @@ def load(target: str) -> list[Op]:
         ops = _load_file(Path(file))
     else:
         ops, name = builtin_ops(), target
-    found = [op for op in ops if not name or name in (op.name, op.name.partition(".")[0])]
+    found = [op for op in ops if name in ("", op.name)] or [op for op in ops if op.name.partition(".")[0] == name]
     if not found:
         raise UsageError(f"no op named {name!r}; give a Python file or one of {', '.join(op.name for op in ops)}")
     return found

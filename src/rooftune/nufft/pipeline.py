@@ -19,8 +19,6 @@ from rooftune.nufft.steps import Placed, Step, Steps
 Tensor = torch.Tensor
 
 _TURN = 2 * (Fraction(math.pi) + Fraction(1.2246467991473532e-16))
-
-
 _MOST_WAYS = 16
 
 

@@ -38,10 +38,8 @@ def _call(
     dim = len(points)
     shape, dtype = shape_and_dtype(data, "data")
     dtype = _COMPLEX_OF.get(dtype if isinstance(dtype, torch.dtype) else dtype.name, dtype)
-    item, sets = (
-        dim if nufft_type == 2 else 1,
-        any(len(getattr(side[0], "shape", ())) == 2 for side in (points, targets) if side),
-    )
+    item = dim if nufft_type == 2 else 1
+    sets = any(len(getattr(side[0], "shape", ())) == 2 for side in (points, targets) if side)
     if len(shape) < item + sets:
         raise TypeError(f"data must have {item + sets} dimensions, or more for a batch; got shape {shape}")
     if nufft_type != 1:
