@@ -1,6 +1,8 @@
+import shutil
+
 import pytest
 import torch
-from support import ROOT, python, relative_error
+from support import ROOT, python, relative_error, run_script
 from torch.autograd import forward_ad
 
 import rooftune
@@ -133,10 +135,26 @@ def test_a_config_may_be_an_argument_of_a_dynamic_function():
     torch.testing.assert_close(compiled(a, {"method": "portable", "stages": 3}), a @ a)
 
 
-def test_a_users_activation_compiles():
+def test_a_users_activation_compiles(tmp_path):
+    """The compiler treats a Triton function in another way where it finds a GPU, so it is told that there is one."""
     pytest.importorskip("triton")
-    from user_activation import leaky
+    shutil.copy(ROOT / "tests" / "user_activation.py", tmp_path)
+    printed = run_script(
+        tmp_path,
+        """
+        import torch, torch.utils._triton, rooftune
+        from user_activation import leaky
 
-    pair, a = (leaky, lambda x: torch.nn.functional.leaky_relu(x, 0.1)), torch.randn(4, 4)
-    compiled = torch.compile(lambda x: rooftune.matmul(x, x, activation=pair), backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(a), pair[1](a @ a))
+        torch.utils._triton.has_triton = lambda: True
+        pair, a = (leaky, lambda x: torch.nn.functional.leaky_relu(x, 0.1)), torch.randn(4, 4)
+        compiled = torch.compile(lambda x: rooftune.matmul(x, x, activation=pair), backend="aot_eager", fullgraph=True)
+        print(float((compiled(a) - pair[1](a @ a)).abs().max()))
+        try:
+            torch.compile(lambda x: rooftune.matmul(x, x, activation=leaky), backend="aot_eager")(a)
+        except TypeError as error:  # it got as far as the CPU, which cannot run it
+            print(error)
+        """,
+    )
+    error, message = printed.splitlines()
+    assert float(error) <= 1e-5
+    assert "exists in Triton only" in message

@@ -1,6 +1,7 @@
 """`matmul` as a `torch.library` operator, for autograd and `torch.compile`. The plain eager call never comes here."""
 
 import ast
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -77,13 +78,19 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
 torch.library.register_autograd("rooftune::matmul", _backward, setup_context=_remember)
 
 
-def _name(*activation: Any) -> str | None:
-    found = find(activation[0] if len(activation) == 1 else activation)
+@torch._disable_dynamo  # what `torch.compiler.disable` does, without the second that importing it takes
+def _name(activation: Any) -> str | None:
+    found = find(activation)
     return found and found.name
 
 
-# What `torch.compiler.assume_constant_result` does, without the second that importing it takes.
-vars(_name)["_dynamo_marked_constant"] = True
+def _divide(activation: Any, tracked: bool) -> tuple[str | None, Callable[[Tensor], Tensor] | None]:
+    """The activation by name, for the kernel to fuse, or as a function of the product."""
+    if isinstance(activation, tuple) and len(activation) == 2 and torch.compiler.is_compiling():
+        return None, activation[1]  # the compiler cannot look into a Triton function, even for its name
+    name = activation if isinstance(activation, str | None) else _name(activation)
+    # The gradient needs the values before the activation. Keeping them costs less than a second product.
+    return (None, BUILT_IN[name]) if tracked and name is not None and name in BUILT_IN else (name, None)
 
 
 def refuse_tensor_factors(alpha: Any, beta: Any) -> None:
@@ -121,14 +128,9 @@ def through_library(
         if out is None:
             raise ValueError("beta scales the existing out, and needs one")
         bias = beta * out.to(torch.promote_types(out.dtype, torch.float32)) + (0 if bias is None else bias)
-    members = activation if isinstance(activation, tuple) else (activation,)
-    name = activation if isinstance(activation, str | None) else _name(*members)
-    # The gradient needs the values before the activation. Keeping them costs less than a second product.
-    apart = BUILT_IN.get(name) if tracked and name is not None else None
-    fused, text = None if apart else name, literal(config) if config else None
+    (fused, apart), text = _divide(activation, tracked), literal(config) if config else None
     result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, fused, alpha * 1.0, precision, text)
-    if apart:
-        return apart(result)
+    result = apart(result) if apart else result
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise ValueError("out must have the result's shape and type")
     return result if out is None else out.copy_(result)
