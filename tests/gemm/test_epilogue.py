@@ -45,6 +45,13 @@ def test_bias_broadcasts_and_beta_scales_out(device, config, shape, transposed):
     assert relative_error(rooftune.matmul(a, b, out=out, bias=bias, beta=-1.5, config=config), expected) < 1e-3
 
 
+@pytest.mark.parametrize("config", METHODS)
+@pytest.mark.parametrize("step", [1, 3])
+def test_a_bias_that_is_strided_or_off_the_line(device, config, step):
+    (a, b), bias = sized("72x131x40")().args, torch.randn(1 + 131 * step).half()[1::step]
+    assert relative_error(rooftune.matmul(a, b, bias=bias, config=config), a.double() @ b.double() + bias) < 1e-3
+
+
 def test_beta_zero_does_not_read_out(device):
     a, b = sized("40x24x16")().args
     assert rooftune.matmul(a, b, out=torch.full((40, 24), torch.nan).half(), alpha=2, beta=0).isfinite().all()

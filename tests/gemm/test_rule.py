@@ -46,6 +46,9 @@ def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_pa
             for block_m, block_n in ((64, 64), (64, 256), (128, 128), (256, 128)):
                 config = {"method": "hopper", "block_m": block_m, "block_n": block_n, "stages": 3, "split": 1}
                 rooftune.matmul(*sized("2x512x512x512")().args, config=config)
+            for name in ("relu", "gelu"):
+                config = {"method": "hopper", "block_m": 128, "block_n": 256, "split": 1}
+                sized(f"2048x2048x512:bf16:nt:bias:{name}")().to(rooftune.matmul, config=config)
         for launch in launches:
             used = toolchain.resources(launch.compiled)
             assert launch.gluon and used.spill_bytes == 0 and used.shared_bytes <= H100.shared_bytes, used
@@ -54,7 +57,7 @@ def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_pa
         print(len(launches))
         """,
     )
-    assert printed.split() == ["8"]
+    assert printed.split() == ["10"]
 
 
 def test_operands_that_tma_can_read_are_not_copied():

@@ -7,7 +7,7 @@ import torch
 from rooftune.core.launch import Pointer
 from rooftune.gemm import epilogue
 from rooftune.gemm.blocks import view_of
-from rooftune.gemm.problem import Problem, form_of
+from rooftune.gemm.problem import Operand, Problem, form_of
 
 
 def shared_leading(problem: Problem) -> list[Any]:
@@ -17,11 +17,15 @@ def shared_leading(problem: Problem) -> list[Any]:
     return [c, bias, counters, Pointer(problem.accumulator), floats, floats, counters, 0.0, 0.0]
 
 
+def _variation(bias: Operand) -> str:
+    if not bias.row_stride:
+        return "dense row" if bias.column_stride == 1 else "by column"
+    return "by element" if bias.column_stride else "by row"
+
+
 def shared_constants(problem: Problem) -> tuple:
     form, bias = form_of(problem.c, problem.out_dtype.itemsize), problem.bias
-    varies = (
-        "" if bias is None else "by column" if not bias.row_stride else "by element" if bias.column_stride else "by row"
-    )
+    varies = "" if bias is None else _variation(bias)
     kernel = problem.activation and (problem.activation.kernel or getattr(epilogue, problem.activation.name))
     return (
         *(view_of(problem.c, problem.batch, form), view_of(bias or problem.c, problem.batch)),

@@ -9,6 +9,7 @@ from rooftune.core.device import polynomial
 from rooftune.gemm.blocks import along, block
 
 PLAIN = tl.constexpr((1, "neither"))
+DENSE = tl.constexpr((1, "rows"))
 _INTERPRETING = tl.constexpr(toolchain.INTERPRETING)
 _TAIL = tl.constexpr(
     (
@@ -76,8 +77,9 @@ def summed(
     """alpha·total + bias + beta·out. EPILOGUE says whether alpha and beta count, and how the bias varies."""
     if EPILOGUE[0]:
         total *= tl.cast(factors[0], total.dtype) if not _INTERPRETING else factors[0]
-    if EPILOGUE[2] == "by column":
-        offsets, inside = along(bias, columns, 1, PLAIN)
+    if EPILOGUE[2] == "by column" or EPILOGUE[2] == "dense row":
+        # With a known stride of 1, a lane's 64 loads share one address. Without, each has 64-bit arithmetic of its own.
+        offsets, inside = along(bias, columns, 1, DENSE if EPILOGUE[2] == "dense row" else PLAIN)
         total += tl.load(bias[0] + offsets, inside, 0.0).to(total.dtype)[None, :]
     elif EPILOGUE[2] == "by row":
         offsets, inside = along(bias, rows, 0, PLAIN)
