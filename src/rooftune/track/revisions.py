@@ -1,5 +1,6 @@
 """Revisions of the user's repository, copied out of it. Its files, index and refs are only ever read."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -61,6 +62,7 @@ class Repository:
     def is_committed(self, file: Path) -> bool:
         return bool(git(self.root, "--literal-pathspecs", "ls-tree", "HEAD", "--", str(file)))
 
+    @functools.cached_property
     def trees(self) -> list[Path]:
         """This working tree and any others."""
         lines = git(self.root, "worktree", "list", "--porcelain").splitlines()

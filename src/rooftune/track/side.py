@@ -53,7 +53,7 @@ class Side:
         self._scratch = tempfile.TemporaryDirectory(prefix="rooftune-")
         self.copy = Path(self._scratch.name).resolve() / repository.root.name
         self.worker = Worker(
-            ["-B", str(Path(__file__).with_name("boot.py")), *map(str, (self.copy, *repository.trees()))]
+            ["-B", str(Path(__file__).with_name("boot.py")), *map(str, (self.copy, *repository.trees))]
         )
         self.targets: list[str] = []
         self.keys: list[Key] = []
