@@ -6,6 +6,7 @@ import re
 import shutil
 from html.parser import HTMLParser
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -65,6 +66,13 @@ def test_a_record_has_its_commit_and_reads_back_whole(command, repository, tmp_p
     assert (run.results[0].config, run.results[1].error) == ({"n": 1}, float("inf"))
     record.write(tmp_path / "again.json", "bench", run)
     assert record.read(tmp_path / "again.json", KINDS)[1] == run
+
+
+def test_a_configs_values_are_stored_whole(tmp_path):
+    config = {"type": np.dtype("float32"), "weights": (0.123456789, 1 / 3), "count": np.int64(3)}
+    record.write(tmp_path / "run.json", "tune", record.here([config]))
+    (stored,) = json.loads((tmp_path / "run.json").read_text())["results"]
+    assert stored == {"type": "float32", "weights": [0.123456789, 1 / 3], "count": 3}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 
 from rooftune.core.loading import UsageError
@@ -52,18 +53,18 @@ def here(results: T, code: Code | None = None) -> Record[T]:
 
 
 def _json(value: Any) -> Any:
+    if isinstance(value, timer.Samples):  # no clock gives more digits
+        return {clock: [float(f"{seconds:.6g}") for seconds in times] for clock, times in vars(value).items()}
     if is_dataclass(value):
         derived = {"seconds": value.seconds, "ratios": value.ratios} if isinstance(value, Result) else {}
         value = {field.name: getattr(value, field.name) for field in fields(value)} | derived
-    elif getattr(value, "shape", None) == ():  # a number of NumPy's or PyTorch's
+    elif isinstance(value, np.generic | torch.Tensor):
         value = value.item()
     elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, Mapping):
         return {str(key): _json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        if all(isinstance(item, float) for item in value):  # samples, of which no clock gives more digits
-            value = [float(f"{item:.6g}") for item in value]
         return [_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else plain(value)
 
