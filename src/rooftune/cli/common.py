@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console, RenderableType
 
-from rooftune.core.loading import UsageError
+from rooftune.core.loading import UsageError, split_target
 from rooftune.measure import provenance
-from rooftune.measure.jobs import Job, file_of
+from rooftune.measure.jobs import Job
 
 
 def writable(path: Path | None) -> Path | None:
@@ -39,7 +39,7 @@ JsonFile = Annotated[
 def code_of(wanted: list[Job]) -> provenance.Code | None:
     """The commit of the first op's source."""
     target, op, _ = wanted[0]
-    return provenance.code_of(op.folder / "__init__.py" if op.folder else file_of(target).resolve())
+    return provenance.code_of(op.folder / "__init__.py" if op.folder else Path(split_target(target)[0]).resolve())
 
 
 def show(*renderables: RenderableType) -> None:

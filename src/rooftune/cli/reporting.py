@@ -62,7 +62,7 @@ def report(
     if update:
         if output or form:
             raise UsageError("--update changes pages in place, and takes neither --output nor --format")
-        return _update(update, [record.read(path, {"bench": sheets.KINDS["bench"]})[1] for path in records])
+        return _update(update, [record.read_run(path) for path in records])
     form = form or (_BY_SUFFIX.get(output.suffix.lower()) if output else Form.html)
     if form is None:
         raise UsageError(f"{output} does not end in {', '.join(_BY_SUFFIX)}; say what to write with --format")

@@ -72,7 +72,7 @@ def compare(
             raise UsageError("records are compared as they are; -k selects some of their cases")
         if json and json.resolve() in (Path(before).resolve(), Path(after).resolve()):
             raise UsageError(f"--json would write over the record {json}")
-        old, new = (record.read(Path(name), {"bench": sheets.KINDS["bench"]})[1] for name in (before, after))
+        old, new = (record.read_run(Path(name)) for name in (before, after))
         found = compare_records(old, new, threshold / 100, case or [], anyway)
     else:
         repository, request = Repository(), Request(targets or [], case or [], size or [], setup, timeout)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from rooftune.core.declaration import Call
@@ -171,3 +172,8 @@ def refuse_gradients(what: str, *tensors: torch.Tensor | None) -> None:
     """Dropping a gradient in silence would give a wrong one later."""
     if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
         raise RuntimeError(f"{what} is not differentiable: call it under torch.no_grad(), or on detached tensors")
+
+
+def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
+    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+        raise NotImplementedError(f"{what} has no forward-mode derivative")

@@ -38,9 +38,15 @@ def builtin_ops() -> list[Op]:
     )
 
 
+def split_target(target: str) -> tuple[str, str]:
+    """The two parts of FILE:NAME, or the whole and nothing."""
+    file, _, name = target.rpartition(":") if ".py:" in target else (target, "", "")
+    return file, name
+
+
 def load(target: str) -> list[Op]:
     """The ops of a built-in family (stream), one built-in op (stream.dot), a file, or FILE:NAME."""
-    file, _, name = target.rpartition(":") if ".py:" in target else (target, "", "")
+    file, name = split_target(target)
     if file.endswith(".py"):
         ops = _load_file(Path(file))
     else:

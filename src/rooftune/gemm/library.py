@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
+from rooftune.core.arrays import refuse_tangents
 from rooftune.core.literals import literal
 from rooftune.core.op import registry
 from rooftune.gemm.activations import BUILT_IN, find
@@ -78,17 +78,21 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
 torch.library.register_autograd("rooftune::matmul", _backward, setup_context=_remember)
 
 
-@torch._disable_dynamo  # what `torch.compiler.disable` does, without the second that importing it takes
 def _name(activation: Any) -> str | None:
     found = find(activation)
     return found and found.name
+
+
+# What `torch.compiler.disable` does, but it takes the second to import the compiler only when it is called.
+_name_outside_graph = torch._disable_dynamo(_name)
 
 
 def _divide(activation: Any, tracked: bool) -> tuple[str | None, Callable[[Tensor], Tensor] | None]:
     """The activation by name, for the kernel to fuse, or as a function of the product."""
     if isinstance(activation, tuple) and len(activation) == 2 and torch.compiler.is_compiling():
         return None, activation[1]  # the compiler cannot look into a Triton function, even for its name
-    name = activation if isinstance(activation, str | None) else _name(activation)
+    look_up = _name_outside_graph if torch.compiler.is_compiling() else _name
+    name = activation if isinstance(activation, str | None) else look_up(activation)
     # The gradient needs the values before the activation. Keeping them costs less than a second product.
     return (None, BUILT_IN[name]) if tracked and name is not None and name in BUILT_IN else (name, None)
 
@@ -116,8 +120,7 @@ def through_library(
     tensors = [x for x in (a, b, bias, out) if x is not None]
     if not all(isinstance(x, Tensor) for x in tensors):
         raise TypeError("under torch.compile or forward-mode autograd, rooftune.matmul takes PyTorch tensors only")
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise NotImplementedError("rooftune.matmul has no forward-mode derivative")
+    refuse_tangents("rooftune.matmul", tensors)
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if out is not None and tracked:
         raise RuntimeError("rooftune.matmul with out= is not differentiable: leave out= out, or use torch.no_grad()")

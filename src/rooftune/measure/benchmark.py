@@ -88,7 +88,7 @@ def add_code(
     except Exception as error:
         if type(error).__module__.startswith("triton.compiler"):
             result.fault = describe_error(error)
-        else:  # `triton.autotune` without a GPU, say. It is no fault of the op.
+        else:  # a failure to read the kernels is no fault of the op
             result.notes.append(f"{result.name}: its kernels could not be read ({describe_error(error)})")
 
 

@@ -1,22 +1,19 @@
 """The ops and cases that a command line asks for."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from rooftune.core.loading import UsageError, builtin_ops, load, select_cases
 from rooftune.core.op import Op
+
+Key = tuple[str, str]
+"""An op's name and a case's."""
 
 
 class Job(NamedTuple):
     target: str
     op: Op
     cases: dict[str, Callable[[], Any]]
-
-
-def file_of(target: str) -> Path:
-    """The file in FILE or FILE:NAME."""
-    return Path(target.rpartition(":")[0] if ".py:" in target else target)
 
 
 def jobs(

@@ -158,3 +158,7 @@ def read(path: Path, kinds: Mapping[str, Any]) -> tuple[str, Record]:
         return command, _built(document, Record, "", kinds[command])
     except ValueError as error:
         raise RecordError(f"{path}: damaged: {error}") from None
+
+
+def read_run(path: Path) -> Run:
+    return read(path, {"bench": list[Result]})[1]

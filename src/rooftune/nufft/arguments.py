@@ -122,7 +122,7 @@ def options_text(problem: Problem, config: Mapping[str, Any] | None) -> str:
 
 def _coordinates(given: tuple, names: str, problem: Problem) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
-    real = torch.float32 if problem.dtype == torch.complex64 else torch.float64
+    real = problem.real
     for axis, (name, array) in enumerate(zip(names, given, strict=True)):
         if axis >= problem.dim:
             if array is not None and as_tensor(array, name).numel():

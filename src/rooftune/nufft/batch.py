@@ -8,7 +8,7 @@ import torch
 from rooftune.core.views import check_output, overlaps
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import PointSet, not_finite
-from rooftune.nufft.shapes import batch_axes, check_out, check_sets, result_type
+from rooftune.nufft.shapes import batch_and_shape, result_type
 from rooftune.nufft.transform import Transform, pipeline_for
 
 Tensor = torch.Tensor
@@ -48,9 +48,7 @@ class Batch:
         assert given is not None
         problem = given.problem
         (item, result), dtype = given.shapes(adjoint), result_type(problem, data, out, real)
-        check_sets(len(self.items), data, out)
-        shape = (len(data), *batch_axes(data.shape[1:], item, problem.transforms), *result)
-        check_out(out, shape)
+        _, shape = batch_and_shape(problem, item, result, len(self.items), data, out)
         if out is None:
             out = data.new_empty(shape, dtype=dtype)
         elif overlaps(data, out):

@@ -24,7 +24,7 @@ def density_weights(problem: Problem, coordinates: Tensor, iterations: int, make
     # A short axis is laid out several times over. The points go into one period, and the periods are kept equal.
     periods = [max(2 * size, 1) for size in problem.modes]
     repeats = [-(-_LEAST_CELLS // period) for period in periods]
-    cells, real = tuple(map(operator.mul, repeats, periods)), problem.dtype.to_real()
+    cells, real = tuple(map(operator.mul, repeats, periods)), problem.real
     plan = make_plan(cells, _EPS, 1, problem.dtype, gpu_spreadinterponly=1)
     folded = torch.remainder(coordinates + math.pi, 2 * math.pi) - math.pi
     plan.setpts(*((x / count).to(real) for x, count in zip(folded, repeats, strict=True)), check=False)

@@ -28,7 +28,7 @@ class Pipeline:
 
     def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
         self.problem, self.gpu, self.config, self.device = problem, gpu, config, gpu.device
-        self.data = problem.dtype.to_real()
+        self.data = problem.real
         counts = problem.points, problem.targets
         self.stages = [
             Stage(gpu, config, grid, count, problem.eps, self.data)

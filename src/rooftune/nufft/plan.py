@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from rooftune.core.arrays import (
     as_kind,
@@ -18,6 +17,7 @@ from rooftune.core.arrays import (
     dtype_name,
     kind_of,
     refuse_gradients,
+    refuse_tangents,
     stream_of,
     through_torch,
 )
@@ -54,8 +54,7 @@ def _refuse_other_derivatives(*tensors: Tensor) -> None:
     """The kernels would read past a tangent or a wrapper, and lose it."""
     if _in_torch_func():
         raise NotImplementedError("rooftune.nufft does not work under torch.func; use torch.autograd and batch axes")
-    if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise NotImplementedError("rooftune.nufft has no forward-mode derivative")
+    refuse_tangents("rooftune.nufft", tensors)
 
 
 class Plan:
@@ -229,11 +228,7 @@ class Plan:
         if (problem.type == 2) != adjoint:
             near, far = far, near
         shapes.result_type(problem, data, out, real)
-        if sets:
-            shapes.check_sets(sets, data, out)
-        batch = shapes.batch_axes(data.shape[1:] if sets else data.shape, item, problem.transforms)
-        shape = (*[sets] * (sets > 0), *batch, *result)
-        shapes.check_out(out, shape)
+        batch, shape = shapes.batch_and_shape(problem, item, result, sets, data, out)
         data, sign = data.reshape(sets or 1, math.prod(batch), *item), -problem.sign if adjoint else problem.sign
         found = torch.ops.rooftune.nufft_execute(
             ticket, data, near, far, result, sign, problem.fft_order, adjoint, real

@@ -40,6 +40,11 @@ class Problem(NamedTuple):
         return len(self.modes)
 
     @property
+    def real(self) -> torch.dtype:
+        """The type of the coordinates and of the data's parts. `torch.compile` cannot follow `to_real`."""
+        return torch.float32 if self.dtype == torch.complex64 else torch.float64
+
+    @property
     def stages(self) -> int:
         return 2 if self.type == 3 else 1
 
@@ -85,7 +90,7 @@ class Problem(NamedTuple):
     def cost(self) -> Cost:
         values = self.points + (self.targets if self.type == 3 else math.prod(self.modes))
         coordinates = (self.points + self.targets) * self.dim
-        return Cost(bytes=(2 * self.transforms * values + coordinates) * self.dtype.to_real().itemsize)
+        return Cost(bytes=(2 * self.transforms * values + coordinates) * self.real.itemsize)
 
     def tolerance(self) -> float:
         return 2 * self.eps

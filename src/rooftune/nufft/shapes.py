@@ -9,7 +9,7 @@ from rooftune.core.arrays import dtype_name
 from rooftune.nufft.problem import Problem, Shape
 
 
-def batch_axes(shape: Sequence[int], item: Shape, planned: int) -> Shape:
+def _batch_axes(shape: Sequence[int], item: Shape, planned: int) -> Shape:
     """The axes before the item's. As in cuFINUFFT, data with the planned number of elements may have any shape."""
     batch = tuple(shape[: -len(item)])
     if tuple(shape[-len(item) :]) == item:
@@ -27,7 +27,7 @@ def check_sets(sets: int, data: torch.Tensor, out: torch.Tensor | None) -> None:
 
 
 def result_type(problem: Problem, data: torch.Tensor, out: torch.Tensor | None, real: bool) -> torch.dtype:
-    part = torch.float32 if problem.dtype == torch.complex64 else torch.float64
+    part = problem.real
     if data.dtype not in (problem.dtype, part):
         raise TypeError(f"data is {dtype_name(data.dtype)}, and the plan is {dtype_name(problem.dtype)}")
     dtype = part if real else problem.dtype
@@ -37,6 +37,14 @@ def result_type(problem: Problem, data: torch.Tensor, out: torch.Tensor | None, 
     return dtype
 
 
-def check_out(out: torch.Tensor | None, shape: Shape) -> None:
+def batch_and_shape(
+    problem: Problem, item: Shape, result: Shape, sets: int, data: torch.Tensor, out: torch.Tensor | None
+) -> tuple[Shape, Shape]:
+    """The batch axes of each set of points, and the whole result's shape. 0 sets means a single one, with no axis."""
+    if sets:
+        check_sets(sets, data, out)
+    batch = _batch_axes(data.shape[1:] if sets else data.shape, item, problem.transforms)
+    shape = (*[sets] * (sets > 0), *batch, *result)
     if out is not None and out.shape != shape:
         raise TypeError(f"out must have shape {shape}; got {tuple(out.shape)}")
+    return batch, shape

@@ -57,7 +57,7 @@ class Steps:
         self, problem: Problem, config: Config, stages: Sequence[Stage], factors: Sequence[Factors], way: Way
     ) -> None:
         self.problem, self.config, self.stages, self.factors, self.way = problem, config, stages, factors, way
-        self.gpu, self.device, self.data = stages[0].gpu, stages[0].gpu.device, problem.dtype.to_real()
+        self.gpu, self.device, self.data = stages[0].gpu, stages[0].gpu.device, problem.real
         self.sign = -problem.sign if way.adjoint else problem.sign
         self.scaled = stages[0].real.itemsize < self.data.itemsize
 

@@ -18,7 +18,7 @@ from rooftune.core.workspace import capture_id
 from rooftune.nufft.arguments import too_large
 from rooftune.nufft.cpu import CpuTransform
 from rooftune.nufft.problem import PointSet, Problem, Way
-from rooftune.nufft.shapes import batch_axes, check_out, result_type
+from rooftune.nufft.shapes import batch_and_shape, result_type
 from rooftune.nufft.space import grid_bytes
 
 if TYPE_CHECKING:
@@ -214,9 +214,7 @@ def _check(given: PointSet, data: Tensor, out: Tensor | None, adjoint: bool, rea
     named = {"data": data} if out is None else {"data": data, "out": out}
     dtype = result_type(problem, data, out, real)
     same_device({"x": given.points[0], **named})
-    batch = batch_axes(data.shape, item, problem.transforms)
-    shape = (*batch, *result)
-    check_out(out, shape)
+    batch, shape = batch_and_shape(problem, item, result, 0, data, out)
     if out is not None and not out.is_contiguous():
         check_output(out, shape)
     plain = all(x.is_contiguous() and not (x.is_conj() or x.is_neg()) for x in named.values())

@@ -31,7 +31,7 @@ def is_trusted(problem: Problem, config: Config, deterministic: bool) -> bool:
         small = small_problem(problem, config)
         generator = torch.Generator(gpu.device).manual_seed(0)
         random: dict[str, Any] = {"generator": generator, "device": gpu.device}
-        points = 2 * math.pi * torch.rand(problem.dim, POINTS, dtype=problem.dtype.to_real(), **random)
+        points = 2 * math.pi * torch.rand(problem.dim, POINTS, dtype=problem.real, **random)
         pipeline, errors = Pipeline(small, gpu, config), []
         placed = pipeline.set_points(PointSet(small, tuple(points)), check=False, reuse=None)
         for adjoint, same in enumerate((small, small._replace(type=2, sign=-1))):

@@ -5,10 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from rooftune.core.loading import UsageError
+from rooftune.measure.jobs import Key
 from rooftune.measure.provenance import Code, Facts
 from rooftune.measure.result import Result
 from rooftune.track.revisions import Repository, Revision
-from rooftune.track.side import BuildError, CaseFailure, Key, Request, Side, failed
+from rooftune.track.side import BuildError, CaseFailure, Request, Side, failed
 from rooftune.track.turns import Standard, compare_sides
 from rooftune.track.verdicts import FASTER, FIXED, SLOWER, WRONG, Change, Comparison
 

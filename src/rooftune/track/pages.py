@@ -39,13 +39,12 @@ def _summary(results: list[Result], parts: list[str]) -> Sheet:
 
 def _cases(results: list[Result], parts: list[str]) -> Sheet:
     peers = list(dict.fromkeys(name for x in results for name in x.ratios))
+    one_op = len({x.op for x in results}) == 1
     columns = [("Case", "name"), ("Time", "seconds"), *((name, "factor") for name in peers + parts)]
     rows: list[Sequence[Any]] = []
     for x in results:
         ratios = [*map(x.ratios.get, peers), *map(x.best_ratio, parts)]
-        rows.append(
-            [x.case if len({y.op for y in results}) == 1 else x.name, x.seconds, *(r and r.value for r in ratios)]
-        )
+        rows.append([x.case if one_op else x.name, x.seconds, *(r and r.value for r in ratios)])
     return Sheet(columns, rows)
 
 

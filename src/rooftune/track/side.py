@@ -9,14 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from rooftune.core import lookup
-from rooftune.core.loading import UsageError
-from rooftune.measure.jobs import file_of
+from rooftune.core.loading import UsageError, split_target
+from rooftune.measure.jobs import Key
 from rooftune.measure.provenance import Code, Facts
 from rooftune.measure.result import Result
 from rooftune.measure.supervisor import Worker
 from rooftune.track.revisions import Repository, Revision
-
-Key = tuple[str, str]
 
 
 @dataclass(frozen=True)
@@ -81,15 +79,15 @@ class Side:
 
     def _target(self, target: str) -> str:
         """The same op as this side must name it."""
-        named = file_of(target)
-        if named.suffix != ".py":
+        named, op = split_target(target)
+        if not named.endswith(".py"):
             return target
-        file = named.resolve()
+        file = Path(named).resolve()
         own = self._moved(file)
         if file.is_file() and not own.exists() and not self.repository.is_committed(file):
             own.parent.mkdir(parents=True, exist_ok=True)  # written for this comparison, it serves every revision
             shutil.copy(file, own)
-        return str(own) + target.rpartition(".py")[2]
+        return f"{own}:{op}" if op else str(own)
 
     def _build(self) -> None:
         self.repository.export(self.revision, self.copy)

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rooftune.measure import timer
+from rooftune.measure.jobs import Key
 from rooftune.measure.record import Record
 from rooftune.measure.result import OURS, Result, Timing
 from rooftune.measure.stats import Ratio, speedup
 from rooftune.track import verdicts
-from rooftune.track.side import CaseFailure, Key, Side, failed
+from rooftune.track.side import CaseFailure, Side, failed
 from rooftune.track.verdicts import FASTER, NOISY, RISK, SLOWER, THRESHOLD, UNTIMED, Change, Comparison
 
 LOOKS = 8

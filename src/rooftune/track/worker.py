@@ -1,6 +1,6 @@
 """The process that holds one revision. A request names a method of `Bench` and its arguments.
 
-The answer is ("done", value), ("refused", text) for bad usage, or ("failed", text).
+The answer is ("done", value) or ("failed", text).
 """
 
 import hashlib
@@ -25,13 +25,10 @@ from rooftune.measure.benchmark import add_code, checked, measure, unchecked
 from rooftune.measure.checker import describe_error, runs_on_cpu
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import build, rotation
-from rooftune.measure.jobs import jobs
+from rooftune.measure.jobs import Key, jobs
 from rooftune.measure.result import Result
 from rooftune.measure.supervisor import serve_parent
 from rooftune.measure.timer import Runner, Samples
-
-Key = tuple[str, str]
-"""An op's name and a case's."""
 
 
 def _blob_hash(file: Path) -> str:
@@ -155,10 +152,8 @@ def serve(connection: Connection, redirect: Any) -> None:
         request, *arguments = connection.recv()
         try:
             connection.send(("done", getattr(bench, request)(*arguments)))
-        except UsageError as error:
-            connection.send(("refused", str(error)))
         except Exception as error:
-            connection.send(("failed", describe_error(error)))
+            connection.send(("failed", str(error) if isinstance(error, UsageError) else describe_error(error)))
 
 
 if __name__ == "__main__":
