@@ -1,10 +1,11 @@
 """Arrays in and out. Kernels see PyTorch tensors; the caller gets back the kind that they passed."""
 
+import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
 from rooftune.core.declaration import Call
+from rooftune.core.launch import current_device, current_stream
 from rooftune.core.workspace import capture_id
 
 _foreign_graph_pools: dict[int, Any] = {}
+_PLAIN = torch.Tensor, torch.nn.Parameter
 
 
 def dtype_name(dtype: Any) -> str:
@@ -29,7 +32,12 @@ def kind_of(value: Any) -> str | None:
         return "numpy"
     if isinstance(value, type) or not (hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")):
         return None
-    packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    return _library_of(cast(Hashable, type(value)))
+
+
+@functools.lru_cache(64)
+def _library_of(array_type: Any) -> str:
+    packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
     for kind, names in (("cupy", {"cupy"}), ("jax", {"jax", "jaxlib"}), ("numba", {"numba", "numba_cuda"})):
         if packages & names:
             return kind
@@ -47,6 +55,12 @@ def _needs_copy(array: Any, kind: str | None) -> bool:
     return kind in ("numpy", "cupy") and any(step < 0 or step % array.itemsize for step in array.strides)
 
 
+def _in_step_with_cupy(index: int) -> bool:
+    """Whether both libraries are on this device and on one stream. Then arrays pass between them with no ordering."""
+    cuda = sys.modules["cupy"].cuda
+    return current_device() == index and (cuda.get_current_stream().ptr or 1) == (current_stream(index) or 1)
+
+
 def as_tensor(array: Any, name: str = "the argument") -> torch.Tensor:
     """A tensor on the same memory where PyTorch can view it, else on a copy. Ordered on the current stream."""
     kind = kind_of(array)
@@ -58,6 +72,8 @@ def as_tensor(array: Any, name: str = "the argument") -> torch.Tensor:
         raise TypeError(f"{name} is a masked array; fill it first")
     if _needs_copy(array, kind):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if kind == "cupy" and _in_step_with_cupy(array.data.device_id):
+        return torch.from_dlpack(array.__dlpack__(stream=-1))
     if kind in ("numba", "other") and hasattr(array, "__cuda_array_interface__"):
         tensor = torch.as_tensor(array)
         if handle := array.__cuda_array_interface__.get("stream"):
@@ -80,7 +96,11 @@ def as_kind(tensor: torch.Tensor, kind: str | None) -> Any:
     if kind == "numpy":
         return tensor.numpy()
     if kind == "cupy":
-        return import_module("cupy").from_dlpack(tensor)
+        cupy, index = import_module("cupy"), tensor.get_device()
+        if not (tensor.is_contiguous() and _in_step_with_cupy(index)):
+            return cupy.from_dlpack(tensor)
+        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, index)
+        return cupy.ndarray(tuple(tensor.shape), dtype_name(tensor.dtype), cupy.cuda.MemoryPointer(memory, 0))
     if kind == "numba":
         return import_module("numba.cuda").as_cuda_array(tensor)
     if kind == "jax":
@@ -95,22 +115,34 @@ def stream_of(handle: int, device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.default_stream(device) if handle in (0, 1) else torch.cuda.ExternalStream(handle, device)
 
 
-@contextmanager
-def callers_stream(values: Iterable[Any]) -> Iterator[None]:
+def stream_owner(handle: int) -> Any:
+    """CuPy's current stream, if it has this handle. Unlike PyTorch's streams, it is destroyed with its object."""
+    if handle <= 2 or "cupy" not in sys.modules:
+        return None
+    stream = sys.modules["cupy"].cuda.get_current_stream()
+    return stream if stream.ptr == handle else None
+
+
+def callers_stream(values: Iterable[Any]) -> AbstractContextManager:
     """Make CuPy's current stream PyTorch's too, if one of the values is a CuPy array."""
+    for value in values:
+        if kind_of(value) == "cupy":
+            return nullcontext() if _in_step_with_cupy(value.data.device_id) else _on_cupys_stream(value.device)
+    return nullcontext()
+
+
+@contextmanager
+def _on_cupys_stream(device: Any) -> Iterator[None]:
     with ExitStack() as stack:
-        array = next((value for value in values if kind_of(value) == "cupy"), None)
-        if array is not None:
-            index = array.device.id
-            stack.enter_context(array.device)
-            handle = sys.modules["cupy"].cuda.get_current_stream().ptr
-            captured_by_torch = capture_id(index)
-            stack.enter_context(torch.cuda.stream(stream_of(handle, torch.device("cuda", index))))
-            if (capture := capture_id(index)) and capture != captured_by_torch:
-                # PyTorch cannot know how long CuPy's graph lives, so its temporaries are never reused.
-                if capture not in _foreign_graph_pools:
-                    _foreign_graph_pools[capture] = torch.cuda.MemPool()
-                stack.enter_context(torch.cuda.use_mem_pool(_foreign_graph_pools[capture], index))
+        stack.enter_context(device)
+        handle = sys.modules["cupy"].cuda.get_current_stream().ptr
+        captured_by_torch = capture_id(device.id)
+        stack.enter_context(torch.cuda.stream(stream_of(handle, torch.device("cuda", device.id))))
+        if (capture := capture_id(device.id)) and capture != captured_by_torch:
+            # PyTorch cannot know how long CuPy's graph lives, so its temporaries are never reused.
+            if capture not in _foreign_graph_pools:
+                _foreign_graph_pools[capture] = torch.cuda.MemPool()
+            stack.enter_context(torch.cuda.use_mem_pool(_foreign_graph_pools[capture], device.id))
         yield
 
 
@@ -177,3 +209,8 @@ def refuse_gradients(what: str, *tensors: torch.Tensor | None) -> None:
 def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(f"{what} has no forward-mode derivative")
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it only stands for memory, as in a compiler or under vmap, so that a call must go through an operator."""
+    return torch.compiler.is_compiling() or type(tensor) not in _PLAIN or not torch._C._has_storage(tensor)

@@ -1,6 +1,7 @@
 """Facts about the GPU that a call runs on."""
 
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,6 +30,11 @@ class Gpu:
     @property
     def hopper(self) -> bool:
         return self.capability == (9, 0)
+
+    @property
+    def fast_float64(self) -> bool:
+        """Whether it has float64 tensor cores at full rate. Some of the same capability, such as the H20, do not."""
+        return self.capability[1] == 0 and re.search(r"([AHB][12]00|A30|A800|interpreter)\b", self.name) is not None
 
     @property
     def device(self) -> torch.device:

@@ -91,7 +91,7 @@ def _encoder(compiled: Any, position: int, tiles: Tiles, index: int) -> Callable
 
 
 def bind(kernel: Any, gpu: Gpu, programs: int, leading: Sequence[Any], *fixed: Any, **options: Any) -> Launch:
-    """Compile `kernel` and return a function that launches it on the current stream.
+    """Return a function that launches `kernel` on the current stream. Kernels compile side by side until then.
 
     `leading` describes the kernel's first parameters, which that function takes: an address for each
     `Tiles` (these come first) and `Pointer`, and a number for each example number. An integer among them
@@ -114,15 +114,23 @@ def bind(kernel: Any, gpu: Gpu, programs: int, leading: Sequence[Any], *fixed: A
 
         return through_triton
 
-    with torch.cuda.device(index):
-        compiled = kernel.run(*map(_example, leading), *fixed, grid=(programs,), warmup=True, **options)
-        enter = toolchain.raw_launcher(compiled, programs, fixed)
-    encoders = [_encoder(compiled, i, kind, index) for i, kind in enumerate(leading) if isinstance(kind, Tiles)]
+    def compile_kernel() -> Any:
+        with torch.cuda.device(index):
+            return kernel.run(*map(_example, leading), *fixed, grid=(programs,), warmup=True, **options)
+
+    finished = toolchain.in_background(kernel, compile_kernel)
+    enter: Callable[[int, tuple], None] | None = None
+    encoders: list[Callable[[int], tuple]] = []
 
     def launch(*values: Any) -> None:
+        nonlocal enter, encoders
         if current_device() != index:
             with torch.cuda.device(index):
                 return launch(*values)
+        if enter is None:
+            compiled = finished()
+            encoders = [_encoder(compiled, i, kind, index) for i, kind in enumerate(leading) if isinstance(kind, Tiles)]
+            enter = toolchain.raw_launcher(compiled, programs, fixed)
         if encoders:
             encoded: tuple = ()
             for encode, address in zip(encoders, values):  # noqa: B905

@@ -10,8 +10,10 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -74,6 +76,27 @@ def raw_launcher(compiled: Any, grid: int, fixed: tuple) -> Callable[[int, tuple
     return lambda stream, leading: enter(
         grid, 1, 1, stream, function, False, overlap, meta, None, None, None, None, None, kinds, types, leading + fixed
     )
+
+
+_compilers = ThreadPoolExecutor(8, "rooftune-compile")
+_delegating = False
+
+
+def in_background(kernel: Any, compile_kernel: Callable[[], Any]) -> Callable[[], Any]:
+    """Start a compilation, and return what waits for it. Most of its time passes outside the GIL."""
+    if _delegating or not threading.main_thread().is_alive():  # this process forks, or may start no more threads
+        compiled = compile_kernel()
+        return lambda: compiled
+
+    def with_launcher() -> Any:
+        compiled = compile_kernel()
+        if RELEASE < (3, 7) and compiled.module is None:  # each signature has its own launcher, built from C
+            triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)
+        return compiled
+
+    # Both are made on first use. The key depends on which kernels were hashed before, and must not vary by chance.
+    _ = kernel.cache_key, triton.runtime.driver.active
+    return _compilers.submit(with_launcher).result
 
 
 def encode_descriptor(compiled: Any, position: int, descriptor: Any) -> tuple:
@@ -208,7 +231,7 @@ def compile_through(delegate: Callable[[Hashable, Callable[[], Any]], Any]) -> I
         delegate((kernel.cache_key, key), fill_disk_cache)
         return compile_kernel(kernel, key, *details)
 
-    with mock.patch.object(triton.JITFunction, "_do_compile", delegated):
+    with mock.patch.object(triton.JITFunction, "_do_compile", delegated), mock.patch.dict(globals(), _delegating=True):
         yield
 
 
@@ -256,6 +279,7 @@ def _rebuilt_kernel(kind: Any, function: Any, names: dict, text: str, first: int
     return kind(function, **options)
 
 
+@functools.lru_cache(256)
 def resources(compiled: Any) -> Resources:
     """Read a compiled kernel's machine code. Needs no GPU."""
     tool = triton.knobs.nvidia.cuobjdump.path

@@ -20,6 +20,11 @@ def proven(gpu: Gpu) -> bool:
     return toolchain.RAN_ON_HOPPER and gpu.hopper
 
 
+def is_postponed(gpu: Gpu | None) -> bool:
+    """Whether a trial would be put off, so that a choice made now should not be kept."""
+    return gpu is not None and not proven(gpu) and capture_id(gpu.index) > 0
+
+
 def _can_run(gpu: Gpu) -> bool:
     return gpu.index >= 0
 
