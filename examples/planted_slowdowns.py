@@ -1,7 +1,7 @@
 """Put `rooftune compare`, `history` and `bisect` to the test, in scratch repositories with planted slowdowns.
 
 python examples/planted_slowdowns.py alarms [CASES]   # false alarms, and how often a slowdown of 2% is caught
-python examples/planted_slowdowns.py commits          # one of 12 commits is slower: is it marked, and named?
+python examples/planted_slowdowns.py commits [bisect] # one of 12 commits is slower: is it marked, and named?
 
 The op is a chain of multiply-adds, which takes about 10 µs in half the cases and 1 ms in the others. It is a Triton
 kernel on a GPU and a Python loop without one, where the slowdown among the commits is 50% and not 2%.
@@ -118,12 +118,12 @@ def alarms(folder, cases="100"):
             )
 
 
-def commits(folder):
+def commits(folder, *commands):
     scratch = Scratch(folder, 1)
     for number in range(1, 13):
         subject = {4: "Leave a bracket open", 8: "Make it slower"}.get(number, f"Change nothing, number {number}")
         scratch.commit(subject, 1 if number < 8 else 1.02 if ON_GPU else 1.5, f"# {number}\n" + "(" * (number == 4))
-    for command in ("history", "bisect"):
+    for command in commands or ("history", "bisect"):
         scratch.rooftune(command, command, "HEAD~11..", "--threshold", "2" if ON_GPU else "20")
 
 

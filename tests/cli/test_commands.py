@@ -43,6 +43,49 @@ def test_a_wrong_result_exits_with_1(command, ops_file):
     assert (status, "{'step': 2}: the output is off by" in out) == (1, True)
 
 
+def test_configs_are_chosen_by_a_file_of_ops_and_an_empty_export_is_refused(command, ops_file, tmp_path):
+    frozen = tmp_path / "frozen.json"
+    status, _, err = command("configs", "export", frozen, ops_file)
+    assert (status, "nothing is tuned for increment" in err, frozen.exists()) == (2, True, False)
+    command("tune", ops_file, "-k", "other", "--budget", 600)
+    assert "1 written" in command("configs", "export", frozen, ops_file)[1]
+
+
+def test_a_file_inside_a_package_imports_its_neighbours(command, tmp_path):
+    (package := tmp_path / "some_project" / "kernels").mkdir(parents=True)
+    for folder in (package, package.parent):
+        (folder / "__init__.py").write_text("ONE = 1")
+    (package / "ops.py").write_text("from .. import ONE\nfrom some_project.kernels import ONE\n" + CPU_OPS)
+    assert command("bench", package / "ops.py", "--seconds", 0)[0] == 0
+    assert command("tune", package / "ops.py", "-k", "other", "--budget", 600)[0] == 0
+
+
+def test_an_exception_is_shown_once_with_its_line(command, ops_file):
+    ops_file.write_text(CPU_OPS.replace("    return x +", "    assert x.ndim == 2\n    return x +"))
+    status, out, _ = command("check", ops_file, "-k", "other")
+    assert (status, out.count("and 1 more: AssertionError (at ops.py:8, `assert x.ndim == 2`)")) == (1, 1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_an_op_that_insists_on_cuda_is_skipped_with_the_remedy(command, ops_file):
+    ops_file.write_text(CPU_OPS.replace("    return x +", "    assert hasattr(x, 'is_cuda')\n    return x +"))
+    status, out, _ = command("check", ops_file)
+    assert (status, "must not ask for CUDA" in out) == (0, True)
+
+
+@pytest.mark.gpu
+def test_check_stops_at_the_config_that_loses_the_gpu(tmp_path):
+    (tmp_path / "ops.py").write_text(
+        "import torch, rooftune\n"
+        "cases = {name: lambda: torch.ones(2) for name in 'ab'}\n"
+        "@rooftune.op(space={'at': [0, 99, 1]}, reference=lambda x: x[:1], cases=cases)\n"
+        "def pick(x, *, config):\n"
+        "    return x[torch.tensor([config['at']], device=x.device)]\n"
+    )
+    done = python("-m", "rooftune", "check", tmp_path / "ops.py")
+    assert (done.returncode, done.stdout.count("FAILED"), "pick a {'at': 99}" in done.stdout) == (1, 1, True)
+
+
 def test_tune_then_info(command, ops_file):
     status, out, _ = command("tune", ops_file, "-k", "other", "--budget", 600)
     assert (status, "config={'step': 1}" in out) == (0, True)

@@ -8,7 +8,7 @@ import rooftune
 from rooftune import Call, Expected
 from rooftune.measure.accuracy import Judge, compare
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import private_copy
+from rooftune.measure.inputs import Fences, poisoned_allocations, private_copy
 
 
 def verdict(function, reference, *args, **declaration):
@@ -126,3 +126,16 @@ def test_a_config_cannot_narrow_the_output_or_leave_booleans_unwritten():
 def test_arrays_hidden_in_an_object_are_refused():
     with pytest.raises(TypeError, match="SimpleNamespace holds arrays"):
         verdict(lambda s, *, config: s.x, lambda s: s.x, SimpleNamespace(x=torch.ones(3)))
+
+
+def test_fences_let_go_of_dropped_temporaries_and_remember_their_damage(monkeypatch):
+    monkeypatch.setattr(Fences, "SWEEP_BYTES", 1000)
+    with poisoned_allocations(fences := Fences()):
+        kept = torch.empty(300)
+        for _ in range(20):
+            torch.empty(300)
+        assert (len(fences.blocks), fences.intact()) == (2, True)
+        torch.empty(300).as_strided((301,), (1,)).zero_()
+        torch.empty(300)
+    assert fences.blocks[0].untyped_storage().data_ptr() == kept.untyped_storage().data_ptr()
+    assert not fences.intact()

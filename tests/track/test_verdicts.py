@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rooftune.measure.result import Result
 from rooftune.measure.stats import Ratio, unpaired_ratio
 from rooftune.track import turns
-from rooftune.track.verdicts import FASTER, NOISY, RISK, SAME, SLOWER, hull, verdict_on
+from rooftune.track.verdicts import FASTER, NOISY, RISK, SAME, SLOWER, UNTIMED, hull, verdict_on, without_timing
 
 
 class Simulated:
@@ -54,3 +55,10 @@ def test_the_unpaired_interval_covers_the_truth_and_gives_up_on_too_few_samples(
     ]
     assert 0.93 <= np.mean([x.low <= 1.1 <= x.high for x in found]) <= 0.99
     assert unpaired_ratio(np.ones(3), np.ones(3), 0.999) == (1, 0, np.inf)
+
+
+def test_running_out_of_memory_on_either_side_is_no_wrong_result():
+    fine, full = (
+        Result("op", "case", {}, "given", "device", 0.0, fault) for fault in (None, "OutOfMemoryError: no room")
+    )
+    assert without_timing(fine, full) == without_timing(full, fine) == UNTIMED

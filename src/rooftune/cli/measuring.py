@@ -1,6 +1,7 @@
 """`rooftune bench` and `rooftune check`."""
 
 import itertools
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -13,7 +14,7 @@ from rooftune.core.cache import clear_cache
 from rooftune.core.loading import UsageError, drawn_cases
 from rooftune.measure import provenance, record
 from rooftune.measure.benchmark import measure
-from rooftune.measure.checker import Checked, check_without_gpu, run_checks, runs_on_cpu
+from rooftune.measure.checker import Checked, check_without_gpu, gpu_is_lost, run_checks, runs_on_cpu
 from rooftune.measure.inputs import build
 from rooftune.measure.jobs import Job, jobs
 from rooftune.measure.progress import Steps
@@ -22,9 +23,10 @@ from rooftune.measure.table import plain_table, results_table
 
 
 def _measure_all(
-    wanted: list[Job], config: dict[str, Any] | None, seconds: float, extra: list[str], inspect: bool
+    wanted: list[Job], config: dict[str, Any] | None, seconds: float, extra: list[str], json: Path | None
 ) -> list[Result]:
-    results, skipped = [], []
+    results, skipped, inspect = [], [], json is not None
+    code = code_of(wanted) if json else None
     try:
         with Steps(sum(len(job.cases) for job in wanted)) as steps:
             for _, op, cases in wanted:
@@ -37,10 +39,12 @@ def _measure_all(
                         skipped.append(f"{op.name} {name} skipped: the case and its reference do not fit in GPU memory")
                     clear_cache()
                     torch.cuda.empty_cache()
-    finally:  # after Ctrl-C too, show what was measured
+    finally:  # after Ctrl-C too, show and keep what was measured
         if results or skipped:
             show(provenance.headline(provenance.machine()))
             show(results_table(results), *skipped)
+            if json:
+                record.write(json, "bench", record.here(results, code))
     return results
 
 
@@ -67,12 +71,12 @@ def bench(
     if list_cases:
         show(*(f"{job.op.name} {name}" for job in wanted for name in job.cases))
         return
-    untimed, code = [], code_of(wanted) if json else None
+    untimed = []
     if not torch.cuda.is_available():
         untimed = [job for job in wanted if not runs_on_cpu(job.op, next(iter(job.cases.values())))]
         wanted = [job for job in wanted if job not in untimed]
 
-    results = _measure_all(wanted, given, seconds, peer or [], json is not None) if wanted else []
+    results = _measure_all(wanted, given, seconds, peer or [], json) if wanted else []
     checks = []
     if untimed:
         if given is not None:
@@ -80,9 +84,9 @@ def bench(
                 "--config says what to time, and there is no GPU here to time it on; try `rooftune explain`"
             )
         show("There is no GPU here, so no kernel is timed. They are checked instead, as by `rooftune check`.")
-        checks = _check([job._replace(cases=job.op.checks or job.cases) for job in untimed], configs=1)
-    if json:
-        record.write(json, "bench" if wanted else "check", record.here(results if wanted else checks, code))
+        checks = _check([job if size else job._replace(cases=job.op.checks or job.cases) for job in untimed], configs=1)
+        if json and not wanted:
+            record.write(json, "check", record.here(checks, code_of(untimed)))
     if any(result.fault for result in results) or any(checked.fault for checked in checks):
         raise typer.Exit(1)
 
@@ -97,6 +101,8 @@ def _check(wanted: list[Job], configs: int) -> list[Checked]:
         for target, op, cases in wanted:
             steps.begin(f"check {op.name}")
             checks += run_checks(op, cases, configs) if on_gpu else check_without_gpu(target, op, cases, configs)
+            if gpu_is_lost():
+                break
 
     rows, notes = [], []
     for (op_name, name, how), group in itertools.groupby(checks, lambda x: (x.op, x.case, x.how)):
@@ -105,7 +111,9 @@ def _check(wanted: list[Job], configs: int) -> list[Checked]:
         verdict = Text(f"{wrong} FAILED", "bold red") if wrong else Text("" if how == "skipped" else "ok", "green")
         how = "compiled for sm_90" if how == "compiled" else how
         rows.append([f"{op_name} {name}", how, str(len(batch)), f"{max(errors):.1e}" if errors else "", verdict])
-        notes += [f"{op_name} {name} {x.config}: {x.fault}" for x in batch if x.fault]
+        for fault in dict.fromkeys(x.fault for x in batch if x.fault):
+            first, *others = (x.config for x in batch if x.fault == fault)
+            notes.append(f"{op_name} {name} {first}{f' and {len(others)} more' * bool(others)}: {fault}")
         notes += [f"{op_name} {name}: {x.note}" for x in batch if x.note]
     show(plain_table(("case", "how", "configs", "worst error", ""), rows, left=2), *notes)
     return checks

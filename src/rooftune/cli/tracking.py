@@ -109,7 +109,9 @@ def history(
     revisions = _revisions(repository, span)
     with Steps(len(revisions)) as steps:
         found, machine = ranges.history(repository, revisions, request, Standard(threshold / 100, seconds), steps.begin)
-    regressed = any(_any_regressed(step.changes) or any(x.fault for x in step.results) for step in found)
+    regressed = any(
+        _any_regressed(step.changes) or any(x.fault and not x.out_of_memory for x in step.results) for step in found
+    )
     _finish("history", Record(found, machine, PROTOCOL, revisions[-1].code), json, regressed)
 
 

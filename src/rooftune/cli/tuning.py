@@ -11,7 +11,7 @@ import typer
 from rooftune.cli.common import ConfigText, JsonFile, Patterns, Sizes, Targets, code_of, parse_config, show, writable
 from rooftune.core import lookup, store, toolchain
 from rooftune.core.gpu import default_device, gpu_of
-from rooftune.core.loading import UsageError
+from rooftune.core.loading import UsageError, load
 from rooftune.core.op import Op
 from rooftune.measure import record
 from rooftune.measure.checker import runs_on_cpu
@@ -100,7 +100,15 @@ def explain(
 
 
 configs = typer.Typer(help="List, export and clear tuned configs.", no_args_is_help=True)
-OpNames = Annotated[list[str] | None, typer.Argument(help="Only these ops or families. Default: all.")]
+
+
+def _op_names(targets: list[str] | None) -> list[str]:
+    return [name for x in targets or () for name in ([op.name for op in load(x)] if ".py" in x else [x])]
+
+
+OpNames = Annotated[
+    list[str] | None, typer.Argument(help="Only these ops, families or files of ops. Default: all.", callback=_op_names)
+]
 
 
 def _chosen(entry: store.Entry, ops: list[str] | None) -> bool:
@@ -143,6 +151,8 @@ def export(
 ) -> None:
     """Add the tuned configs to a file that a team can commit, and freeze with ROOFTUNE_CONFIGS=FILE."""
     entries = _own_entries(ops)
+    if not entries:
+        raise UsageError(f"nothing is tuned{' for ' + ', '.join(ops) if ops else ''}; see `rooftune configs list`")
     store.write(file, [*(store.read(file) if file.exists() else []), *entries])
     show(f"{len(entries)} written to {file}")
 

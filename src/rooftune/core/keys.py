@@ -73,7 +73,7 @@ def exact_signature(args: tuple, kwargs: dict[str, Any]) -> tuple | None:
             signature += value.shape, value.stride(), value.dtype, value.device, value.data_ptr() & 15
         elif isinstance(value, _SCALARS):
             signature += type(value), value
-        elif is_array(value):
+        elif is_array(value) and hasattr(value, "device"):
             signature += type(value), value.shape, getattr(value, "strides", ()), value.dtype, str(value.device)
         else:
             return None

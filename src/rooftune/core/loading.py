@@ -2,6 +2,7 @@
 
 import fnmatch
 import importlib.util
+import itertools
 import random
 import sys
 from collections.abc import Callable, Iterable
@@ -16,12 +17,15 @@ class UsageError(ValueError):
 
 
 def _load_file(path: Path) -> list[Op]:
-    name = f"rooftune_ops_{path.stem}"
+    folder = path.resolve().parent
+    packages = list(itertools.takewhile(lambda parent: (parent / "__init__.py").exists(), (folder, *folder.parents)))
+    name = ".".join([*(package.name for package in packages[::-1]), f"rooftune_ops_{path.stem}"])
     spec = importlib.util.spec_from_file_location(name, path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"{path}: no such Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.resolve().parent))
+    sys.path.insert(0, str(packages[-1].parent if packages else folder))
+    sys.path += [other for other in (str(folder), str(Path.cwd())) if other not in sys.path]
     try:
         spec.loader.exec_module(module)
     except Exception as error:
@@ -51,7 +55,9 @@ def load(target: str) -> list[Op]:
         ops = _load_file(Path(file))
     else:
         ops, name = builtin_ops(), target
-    found = [op for op in ops if name in ("", op.name)] or [op for op in ops if op.name.partition(".")[0] == name]
+    found = [op for op in ops if name in ("", op.name)] or [
+        op for op in ops if name in (op.name.partition(".")[0], op.function.__name__)
+    ]
     if not found:
         raise UsageError(f"no op named {name!r}; give a Python file or one of {', '.join(op.name for op in ops)}")
     return found

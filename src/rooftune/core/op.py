@@ -4,14 +4,15 @@ import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from random import Random
 from typing import Any, Literal, NamedTuple
 
 from rooftune.core import arrays, lookup, store, toolchain
-from rooftune.core.cache import Cache
+from rooftune.core.cache import Cache, clear_cache
 from rooftune.core.declaration import Call, Cost, Part, Peer
 from rooftune.core.gpu import gpu_of
 from rooftune.core.keys import default_key, exact_signature, source_digest
@@ -25,6 +26,18 @@ on_missing_entry: ContextVar[Callable[["Op", Call], None] | None] = ContextVar("
 
 registry: dict[str, "Op"] = {}
 """The built-in ops."""
+
+
+@contextmanager
+def without_tuning() -> Iterator[None]:
+    """Inside `tuning()`, let these calls tune nothing. Their plans are dropped, so that the real call asks."""
+    tuning, token = on_missing_entry.get(), on_missing_entry.set(None)
+    try:
+        yield
+    finally:
+        on_missing_entry.reset(token)
+        if tuning:
+            clear_cache()
 
 
 class Choice(NamedTuple):
@@ -69,6 +82,12 @@ class Op:
         self.reference, self.default, self.problem, self.key = reference, default, problem, key
         self.cost, self.tolerance, self.sized, self.drawn = cost, tolerance, sized, drawn
         self.prepare, self.parts, self.clock, self.folder = prepare, parts, clock, folder
+        for label, given in (("peers", peers), ("cases", cases), ("checks", checks)):
+            if not isinstance(given, Mapping | None):
+                raise TypeError(f'{label} must map names to functions, as in {label}={{"a name": function}}')
+        for label, rule in (("key", key), ("cost", cost), ("reference", reference), ("prepare", prepare)):
+            if not callable(rule) and (rule is not None or label in ("key", "reference")):
+                raise TypeError(f"{label} must be a function of the op's arguments; got {rule!r}")
         self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
         self.peers = {label: peer if isinstance(peer, Peer) else Peer(peer) for label, peer in (peers or {}).items()}
         self.cases, self.checks = dict(cases or {}), dict(checks or {})
@@ -124,7 +143,8 @@ class Op:
                 if self.refusal(config, described) is None:
                     return config
             reason = self.refusal(self.space[0], described)
-            raise ConfigError(f"{self.name} found no valid config for this problem ({reason}); give it a default=")
+            remedy = "widen its space" if self.space.size <= 100_000 else "give it a default="
+            raise ConfigError(f"{self.name} found no valid config for this problem ({reason}); {remedy}")
         values = self.default if isinstance(self.default, Mapping) else described.to(self.default)
         return self.validate({**self.space[0], **values}, described)
 
@@ -229,6 +249,11 @@ def _builtin(name: str) -> Op:
 def op(**declaration: Any) -> Callable[[Callable[..., Any]], Op]:
     """Declare a function as an op. Only `space` and `reference` are required; `Op` lists the rest."""
     return lambda function: Op(function, **declaration)
+
+
+def own_config(target: Any, config: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The config given, else the one that a plan was made with."""
+    return getattr(target, "wanted_config", None) if config is None else config
 
 
 def resolve(target: Any, call: Call) -> tuple[Op, Call]:

@@ -1,6 +1,5 @@
 """`bench`: check one call, then time it beside its peers."""
 
-import functools
 import importlib.util
 import math
 from collections.abc import Collection, Mapping
@@ -13,7 +12,8 @@ from rooftune.core.arrays import as_tensor, device_of
 from rooftune.core.declaration import Call, Cost, Part, Peer
 from rooftune.core.gpu import Gpu, gpu_of
 from rooftune.core.keys import exact_key
-from rooftune.core.op import Op, on_missing_entry, resolve
+from rooftune.core.loading import UsageError
+from rooftune.core.op import Op, own_config, resolve, without_tuning
 from rooftune.measure.accuracy import Judge, Verdict
 from rooftune.measure.checker import describe_error
 from rooftune.measure.contender import Contender
@@ -30,6 +30,8 @@ def cost_of(op: Op, call: Call) -> Cost | None:
     cost = op.describe(call).to(op.cost) if op.cost else None
     if cost is None or isinstance(cost, Cost):
         return cost
+    if not isinstance(cost, tuple | list) or len(cost) != 2:
+        raise UsageError(f"cost of {op.name} must return (bytes, operations); got {cost!r}")
     dtypes = [tensor.dtype for tensor in map(as_tensor, arrays_in(call)) if tensor.is_floating_point()]
     return Cost(cost[0], cost[1], dtypes[0] if dtypes else torch.float32)
 
@@ -84,15 +86,15 @@ def add_code(
     try:
         with toolchain.record_launches(compile_for) as launches:
             Contender.of_op(op, call, config).once(private_copy(call))
-        result.digest, result.kernels = op.digest, list(map(_resources, dict.fromkeys(x.compiled for x in launches)))
+        result.digest, result.kernels = (
+            op.digest,
+            list(map(toolchain.resources, dict.fromkeys(x.compiled for x in launches))),
+        )
     except Exception as error:
         if type(error).__module__.startswith("triton.compiler"):
             result.fault = describe_error(error)
         else:  # a failure to read the kernels is no fault of the op
             result.notes.append(f"{result.name}: its kernels could not be read ({describe_error(error)})")
-
-
-_resources = functools.lru_cache(256)(toolchain.resources)
 
 
 def measure(
@@ -110,17 +112,13 @@ def measure(
     `parts` times its stages too, and `inspect` reads its kernels' machine code.
     """
     wanted = {name: peer for name, peer in op.peers.items() if (not peer.optional if peers is None else name in peers)}
-    token = on_missing_entry.set(None)
-    try:
-        with torch.no_grad():
-            result, judge = checked(op, call, case, config)
-            if result.ok:
-                if inspect:
-                    add_code(result, op, call, config)
-                _time(result, judge, Contender.of_op(op, call, config), wanted, seconds, parts)
-            return result
-    finally:
-        on_missing_entry.reset(token)
+    with without_tuning(), torch.no_grad():
+        result, judge = checked(op, call, case, config)
+        if result.ok:
+            if inspect:
+                add_code(result, op, call, config)
+            _time(result, judge, Contender.of_op(op, call, config), wanted, seconds, parts)
+        return result
 
 
 def _time(
@@ -149,6 +147,12 @@ def _time(
         if part and not with_parts:
             continue
         runs = {name: parts[part].run for name, parts in entrants.items() if part in parts}
+        for name in [name for name in runs if part and name != OURS]:
+            try:
+                runs[name]()
+            except Exception as error:
+                result.notes.append(f"{name}'s {part} skipped: {describe_error(error)}")
+                del runs[name]
         for name, samples in race(runs, device, *((seconds / 8, 6) if part else (seconds, 10))).items():
             if part:
                 result.timings[name].parts[part], result.items[part] = samples, ours_part.items
@@ -160,4 +164,4 @@ def _time(
 
 def bench(op: Any, /, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Result:
     """Check `op(*args, **kwargs)` against its reference, then time it beside its peers, on private copies."""
-    return measure(*resolve(op, Call(*args, **kwargs)), config=config)
+    return measure(*resolve(op, Call(*args, **kwargs)), config=own_config(op, config))

@@ -1,12 +1,14 @@
 """`check`: run configs against the reference, on the GPU or, without one, in the interpreter and the compiler."""
 
 import json
+import linecache
 import os
 import random
 import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +19,7 @@ import torch
 from rooftune.core import toolchain
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import H100, INTERPRETER, pretend
+from rooftune.core.keys import is_installed
 from rooftune.core.loading import load
 from rooftune.core.op import Op
 from rooftune.core.space import Config
@@ -28,6 +31,7 @@ Cases = Mapping[str, Callable[[], Any]]
 
 MOST_INTERPRETED_PROGRAMS = 5000
 """The interpreter takes about a millisecond for the smallest program."""
+_LEAVE_DEVICE_OUT = "There is no GPU here: to be checked on CPU arrays, the op and its cases must not ask for CUDA"
 
 
 @dataclass
@@ -42,12 +46,42 @@ class Checked:
     note: str = ""
 
 
+def _place(error: BaseException) -> str:
+    """The last line of the user's code that an exception came through, or the line that did not compile."""
+    source, node = getattr(error, "src", None), getattr(error, "node", None)
+    if isinstance(source, str) and hasattr(node, "lineno"):
+        return f" (at `{source.splitlines()[node.lineno - 1].strip()}`)"  # type: ignore[union-attr]
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        name, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
+        module = sys.modules.get(name)
+        if (
+            module
+            and not name.startswith("rooftune.")
+            and not is_installed(module)
+            and (line := linecache.getline(file, number))
+        ):
+            return f" (at {Path(file).name}:{number}, `{line.strip()}`)"
+    return ""
+
+
 def describe_error(error: BaseException) -> str:
     """One line for an exception. Triton wraps the cause in the source of each caller."""
+    place = _place(error)
     while error.__cause__ is not None:
         error = error.__cause__
-    lines = str(getattr(error, "error_message", None) or error).strip().splitlines() or [""]
-    return f"{type(error).__name__}: {lines[0]}"
+        place = _place(error) or place
+    lines = str(getattr(error, "error_message", None) or error).strip().splitlines()
+    return ": ".join([type(error).__name__, *lines[:1]]) + place
+
+
+def gpu_is_lost() -> bool:
+    """After an illegal access, every call of this process to the GPU fails."""
+    try:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
 
 
 def some_configs(op: Op, call: Call, count: int) -> list[Config]:
@@ -73,6 +107,10 @@ def run_checks(op: Op, cases: Cases, count: int, how: str = "ran") -> Iterator[C
                 checked.error, checked.fault = verdict.error, verdict.fault
             except Exception as error:
                 checked.fault = describe_error(error)
+            if checked.fault and gpu_is_lost():
+                checked.note = "after this fault the GPU cannot be used again, so nothing more was checked"
+                yield checked
+                return
             yield checked
 
 
@@ -111,7 +149,10 @@ def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator
         except CaseError as error:
             if not error.needs_gpu:
                 raise
-            yield Checked(op.name, name, {}, "skipped", note=f"the case needs a GPU ({describe_error(error)})")
+            yield Checked(op.name, name, {}, "skipped", note=f"{describe_error(error)}. {_LEAVE_DEVICE_OUT}")
+            continue
+        if not launches.attempted and re.search("cuda", checks[0].fault or "", re.IGNORECASE):
+            yield Checked(op.name, name, {}, "skipped", note=f"{checks[0].fault}. {_LEAVE_DEVICE_OUT}")
             continue
         if not (launches.attempted or op.folder):
             yield from run_checks(op, {name: case}, count)

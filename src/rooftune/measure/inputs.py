@@ -81,18 +81,33 @@ class Fences:
     """Marked bytes on both sides of fresh memory, to catch a kernel that writes past an end."""
 
     BYTES, MARK = 4096, 0xA5
+    SWEEP_BYTES = 1 << 30
 
     def __init__(self) -> None:
-        self.edges: list[torch.Tensor] = []
+        self.blocks: list[torch.Tensor] = []
+        self.broken, self.unswept, self.unused = False, 0, 0
 
     def allocate(self, size: int, device: torch.device) -> torch.UntypedStorage:
         """`size` bytes that start at offset BYTES."""
+        self.unswept += size
+        if self.unswept > self.SWEEP_BYTES:  # temporaries that the op has let go of would add up
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            self.broken, self.unswept = not self.intact(), 0
+            self.blocks = [memory for memory in self.blocks if _users(memory) > self.unused]
         memory = torch.empty(size + 2 * self.BYTES, dtype=torch.uint8, device=device)
-        self.edges += [memory[: self.BYTES].fill_(self.MARK), memory[-self.BYTES :].fill_(self.MARK)]
+        memory[: self.BYTES] = memory[-self.BYTES :] = self.MARK
+        self.blocks.append(memory)
+        self.unused = _users(memory)
         return memory.untyped_storage()
 
     def intact(self) -> bool:
-        return all(bool((edge == self.MARK).all()) for edge in self.edges)
+        edges = (edge for memory in self.blocks for edge in (memory[: self.BYTES], memory[-self.BYTES :]))
+        return not self.broken and all(bool((edge == self.MARK).all()) for edge in edges)
+
+
+def _users(tensor: torch.Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
 @dataclass

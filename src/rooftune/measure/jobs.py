@@ -28,6 +28,7 @@ def jobs(
             declared = (op.checks or op.cases) if small else (op.cases or op.checks)
             if not declared and not sizes:
                 raise UsageError(f"{op.name} has no cases; add cases={{name: function that returns the arguments}}")
+            declared = op.cases | op.checks if small and patterns else declared
             found.append(Job(target, op, select_cases(op, declared, patterns or (), sizes or ())))
     if not any(job.cases for job in found):
         raise UsageError(f"no case matches {' or '.join(patterns or ())}; `rooftune bench --list` shows them")

@@ -63,9 +63,19 @@ class Result:
         return self.fault is None
 
     @property
+    def out_of_memory(self) -> bool:
+        """Then it has a fault, but nothing is known against it."""
+        return "OutOfMemory" in (self.fault or "")
+
+    @property
     def seconds(self) -> float | None:
         """Our median time on the op's clock."""
         return self.timings[OURS].samples.median(self.clock) if self.timings else None
+
+    def roof_share(self, contender: str = OURS) -> float | None:
+        """The least possible time over the measured one."""
+        timing = self.timings.get(contender)
+        return self.roof.seconds / timing.samples.median(self.clock) if self.roof and timing else None
 
     @property
     def peers(self) -> list[str]:

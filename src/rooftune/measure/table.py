@@ -55,7 +55,7 @@ def _rows(result: Result) -> Iterable[list[str | Text]]:
         yield [title, OURS, "", "", "", verdict, "", "", f"{result.error:.1e}"]
     for name, timing in result.timings.items():
         seconds = timing.samples.median(result.clock)
-        share = f"{result.roof.seconds / seconds:.0%}" if result.roof else ""
+        share = f"{result.roof_share(name):.0%}" if result.roof else ""
         figures = _rate(result, seconds), share, f"{timing.error:.1e}"
         yield [title if name == OURS else "", name, *_times(timing.samples), _ratio(result, name), *figures]
     for part, items in result.items.items():

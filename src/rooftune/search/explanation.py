@@ -15,7 +15,7 @@ from rooftune.core.arrays import device_of
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import H100, gpu_of
 from rooftune.core.loading import UsageError
-from rooftune.core.op import Op, on_missing_entry, resolve
+from rooftune.core.op import Op, own_config, resolve, without_tuning
 from rooftune.core.space import Config
 from rooftune.measure.benchmark import measure
 from rooftune.measure.contender import Contender
@@ -139,7 +139,7 @@ def explain_call(op: Op, call: Call, config: Mapping[str, Any] | None = None) ->
         elif result.roof and result.seconds:
             samples = result.timings[OURS].samples
             overhead = max(statistics.median(samples.host), LAUNCH_SECONDS * max(1, len(launches)))
-            found.roof_share = result.roof.seconds / result.seconds
+            found.roof_share = result.roof_share()
             found.bound = (
                 "launch" if overhead > max(result.roof.seconds, samples.median("device") / 2) else result.roof.bound
             )
@@ -152,9 +152,5 @@ def explain_call(op: Op, call: Call, config: Mapping[str, Any] | None = None) ->
 
 def explain(op: Any, /, *args: Any, config: Mapping[str, Any] | None = None, **kwargs: Any) -> Explanation:
     """The config that `op(*args, **kwargs)` uses, where it came from, and what limits it. Works on copies."""
-    token = on_missing_entry.set(None)
-    try:
-        with torch.no_grad():
-            return explain_call(*resolve(op, Call(*args, **kwargs)), config)
-    finally:
-        on_missing_entry.reset(token)
+    with without_tuning(), torch.no_grad():
+        return explain_call(*resolve(op, Call(*args, **kwargs)), own_config(op, config))

@@ -108,9 +108,9 @@ class Trials:
                 if config is not None:
                     sent[number := self.op.space.number(config)] = False
                     self.worker.send("try", number, compile_limit)
-        self._settle(sent, running)
+        self._settle(sent)
 
-    def _settle(self, sent: dict[int, bool], running: int | None) -> None:
+    def _settle(self, sent: dict[int, bool]) -> None:
         """Call off the trials that are still out. One that does not end at once costs the worker."""
         if not (sent and self.loaded):
             return

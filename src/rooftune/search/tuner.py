@@ -21,9 +21,10 @@ from rooftune.core.arrays import device_of
 from rooftune.core.cache import clear_cache
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import gpu_of
-from rooftune.core.op import Op, on_missing_entry, resolve
+from rooftune.core.op import Op, on_missing_entry, resolve, without_tuning
 from rooftune.core.space import Config, ConfigError
 from rooftune.core.workspace import capture_id
+from rooftune.measure.checker import runs_on_cpu
 from rooftune.measure.progress import Steps
 from rooftune.measure.stats import Ratio, speedup
 from rooftune.measure.supervisor import Worker
@@ -181,9 +182,8 @@ def tune_call(op: Op, call: Call, budget: float, worker: Worker, report: Callabl
     if gpu and capture_id(gpu.index):
         raise RuntimeError("nothing can be tuned during CUDA graph capture")
     vars(op).pop("digest", None)  # in a notebook, a helper may have been defined again
-    token = on_missing_entry.set(None)
     try:
-        with tempfile.TemporaryDirectory(prefix="rooftune-") as folder:
+        with without_tuning(), tempfile.TemporaryDirectory(prefix="rooftune-") as folder:
             worker.start()
             transport.send(op, call, Path(folder, "problem"))
             torch.cuda.empty_cache()
@@ -194,8 +194,6 @@ def tune_call(op: Op, call: Call, budget: float, worker: Worker, report: Callabl
     except BaseException:
         worker.stop()
         raise
-    finally:
-        on_missing_entry.reset(token)
 
 
 def _tune_with_progress(op: Op, call: Call, budget: float, worker: Worker) -> Tuned:
@@ -209,8 +207,11 @@ def tune(op: Any, /, *args: Any, budget: float = DEFAULT_BUDGET, **kwargs: Any) 
 
     Candidates run in another process, on copies. A search that was stopped goes on where it was.
     """
+    found, call = resolve(op, Call(*args, **kwargs))
+    if not (torch.cuda.is_available() or found.folder or runs_on_cpu(found, lambda: call)):
+        raise ValueError(f"there is no GPU here to tune {found.name} on; `rooftune check` works without one")
     with new_worker() as worker:
-        tuned = _tune_with_progress(*resolve(op, Call(*args, **kwargs)), budget, worker)
+        tuned = _tune_with_progress(found, call, budget, worker)
     if hasattr(op, "take_tuned_config"):  # a plan has resolved its config already
         op.take_tuned_config()
     return tuned

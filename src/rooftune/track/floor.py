@@ -8,7 +8,7 @@ import torch
 
 from rooftune.core.declaration import Call
 from rooftune.core.loading import UsageError
-from rooftune.core.op import resolve
+from rooftune.core.op import own_config, resolve
 from rooftune.measure.benchmark import measure
 from rooftune.measure.checker import runs_on_cpu
 from rooftune.measure.inputs import build, private_copy
@@ -35,7 +35,7 @@ def held_to_floor(
     """The result, whether it meets the floor, and one line that says so."""
     if not 0 < at_least < math.inf:
         raise ValueError(f"at_least is a speed-up above 0, such as 0.95; got {at_least!r}")
-    op, call = resolve(target, Call(*args, **kwargs))
+    (op, call), config = resolve(target, Call(*args, **kwargs)), own_config(target, config)
     if case is not None and (args or kwargs):
         raise TypeError("give a case or arguments, not both")
     if case is not None and case not in op.cases and op.sized is None:

@@ -44,6 +44,14 @@ def _across_fault(fixed: Change, last_right: Mapping[Key, Side], side: Side, sta
     return change if change.verdict in (FASTER, SLOWER) else fixed
 
 
+def _note_lost_tuning(changes: Sequence[Change], before: Sequence[Result], after: Sequence[Result]) -> None:
+    """A change is measured with the tuned config on both sides, and a commit's own time with its own config."""
+    old, new = ({x.name: x.source for x in results} for results in (before, after))
+    for change in changes:
+        if [old.get(change.name), new.get(change.name)].count("tuned") == 1 and change.time:
+            change.differences.append("your tuned config fits only one of the two commits, and so only one's own time")
+
+
 def history(
     repository: Repository, revisions: Sequence[Revision], request: Request, standard: Standard, report: Report
 ) -> tuple[list[Step], Facts]:
@@ -65,6 +73,7 @@ def history(
             side.prove()
             changes = compare_sides(last, side, standard).changes if last else []
             changes = [_across_fault(x, last_right, side, standard) if x.verdict == FIXED else x for x in changes]
+            _note_lost_tuning(changes, next((x.results for x in steps[::-1] if not x.skipped), []), results)
             steps.append(Step(side.code, None, results, changes))
             earlier = {*last_right.values(), last}
             last, last_right = side, last_right | {(x.op, x.case): side for x in results if x.ok}

@@ -19,10 +19,6 @@ def origin(record: Record) -> str:
     return f"{headline(record.machine)}{f', commit {record.code}' if record.code else ''}, {record.date[:10]}"
 
 
-def roof_share(result: Result) -> float | None:
-    return result.roof.seconds / result.seconds if result.roof and result.seconds else None
-
-
 def run_sheet(record: Run) -> Sheet:
     columns = [
         *(("case", "name"), ("time", "seconds"), ("fastest peer", "name"), ("its time", "seconds")),
@@ -32,7 +28,7 @@ def run_sheet(record: Run) -> Sheet:
     for x in record.results:
         peer = next(iter(x.peers), None)
         theirs = x.timings[peer].samples.median(x.clock) if peer else None
-        rows.append([x.name, x.seconds, peer, theirs, x.ratio, roof_share(x), x.error, "ok" if x.ok else WRONG])
+        rows.append([x.name, x.seconds, peer, theirs, x.ratio, x.roof_share(), x.error, "ok" if x.ok else WRONG])
     notes = [f"{x.name}: {x.fault}" for x in record.results if x.fault]
     return Sheet(
         columns, rows, origin(record), notes + list(dict.fromkeys(note for x in record.results for note in x.notes))

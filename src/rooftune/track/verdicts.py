@@ -73,11 +73,11 @@ def without_timing(before: Result | None, after: Result | None) -> str | None:
     if after is None:
         return REMOVED
     if after.fault:
-        return WRONG
+        return UNTIMED if after.out_of_memory else WRONG
     if before is None:
         return ADDED
     if before.fault:
-        return UNTIMED if "OutOfMemory" in before.fault else FIXED
+        return UNTIMED if before.out_of_memory else FIXED
     return OTHER_CASE if before.arguments != after.arguments else None
 
 

@@ -118,6 +118,9 @@ class Bench:
         device = device_of(call)
         gpu = gpu_of(device)
         copies = rotation(call, gpu.l2_bytes if gpu else 0)
+        call = copies[0]
+        self.open = op, call, config  # which frees the original: the other side needs the room
+        torch.cuda.empty_cache()
         self.runner = Runner(Contender.of_op(op, call, config).start(copies)[""].run, device)
         return self.runner.calls, self.runner.long
 
