@@ -63,7 +63,7 @@ def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -
     try:
         at_x, at_y, at_out = x.data_ptr(), y.data_ptr(), 0 if out is None else out.data_ptr()
         misaligned = (at_x | at_y | at_out) & 15 and (at_x & 15, at_y & 15, at_out & 15)
-        key = (kind, x.shape, misaligned, config and repr(config))
+        key = (kind, x.shape, misaligned, config is None or repr(config))
     except AttributeError:
         key = None
     if key is None:

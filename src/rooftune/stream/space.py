@@ -58,7 +58,8 @@ def dot_programs(config: Any, gpu: Gpu, problem: Problem) -> int:
 
 
 def default(problem: Problem) -> dict[str, Any]:
+    large = problem.elements * problem.dtype.itemsize >= 8 << 20
     if problem.kind == "dot":  # large programs stream a little faster, and small ones spread over more SMs
-        large = problem.elements * problem.dtype.itemsize >= 8 << 20
         return {"warps": 16 if large else 4, "vectors": 2, "waves": 1}
-    return {"warps": 4, "vectors": 1}
+    # Some cards start a program only every 1.2 ns, in which time their memory moves more than 4 KiB.
+    return {"warps": 4, "vectors": 2 if large and ARRAYS_MOVED[problem.kind] == 2 else 1}
