@@ -16,9 +16,10 @@ def test_the_default_paths_compile_for_other_cards_within_their_shared_memory(tm
         from rooftune.core.op import registry
         from rooftune.measure.inputs import build
 
-        gpu = Gpu("{card}", {capability}, 100, {shared}, 1536, 6 << 20, 16 << 30)
+        gpu = Gpu("{card} A100", {capability}, 100, {shared}, 1536, 6 << 20, 16 << 30)
         for name, sizes in {{
-            "gemm": "4096x4096x256:bf16:nt 2048x2048x256:fp32 1024x1024x256:fp64 64x64x16384:fp16:nt:out=fp32",
+            "gemm": "4096x4096x256:bf16:nt 2048x2048x2048:fp32 99x99x99:fp32 1x999x999"
+            " 1024x1024x256:fp64 64x64x16384:fp16:nt:out=fp32",
             "grouped_gemm": "8x1024x1024x256:fp16",
             "nufft": "32x32x32:m=2e5:eps=1e-5 32x32:m=1e4:c128:eps=1e-9:type2",
             "stream.dot": "2^20:fp64",
@@ -30,5 +31,5 @@ def test_the_default_paths_compile_for_other_cards_within_their_shared_memory(tm
         """,
     )
     used = [*map(int, printed.split())]
-    assert len(used) == 8
+    assert len(used) == 10
     assert 32 << 10 < max(used) <= shared

@@ -119,3 +119,22 @@ def test_names_that_would_collide_are_refused():
         Space({"f": [lambda: 1, lambda: 2]})
     with pytest.raises(ValueError, match="built-in op"):
         declare(name="nufft")
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ({"key": ["n"]}, "key must be a function"),
+        ({"peers": [abs]}, "peers must map"),
+        ({"cases": [abs]}, "cases must map"),
+    ],
+)
+def test_a_declaration_in_the_wrong_form_is_refused(mistake, message):
+    with pytest.raises(TypeError, match=message):
+        rooftune.op(space={}, reference=abs, **mistake)(lambda x, *, config: x)
+
+
+def test_an_empty_config_leaves_everything_to_the_rule(device):
+    x = torch.ones(4, 4)
+    results = rooftune.matmul(x, x, config={}), *rooftune.grouped_matmul([x], [x], config={})
+    assert [float(y.sum()) for y in (*results, rooftune.stream.mul(x, 4, config={}))] == [64] * 3

@@ -145,3 +145,12 @@ def test_a_transforms_trial_takes_its_config():
         if (config := rule.default(problem))["method"] == "tiles":
             small = nufft_trial.small_problem(problem, config)
             assert [reason for reason, test in space.CONSTRAINTS.items() if not test(config, small)] == []
+
+
+@pytest.mark.hopper
+def test_a_trial_that_graph_capture_put_off_is_made_at_the_next_call(hopper_runs):
+    a = torch.randn(256, 256).half()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        rooftune.matmul(a, a, config={"method": "hopper"})
+    rooftune.matmul(a, a, config={"method": "hopper"})
+    assert (hopper_runs[0], hopper_runs[-1]) == ("portable", "hopper")

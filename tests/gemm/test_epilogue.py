@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import relative_error
+from support import delay, relative_error
 
 import rooftune
 from rooftune.gemm.activations import BUILT_IN
@@ -50,6 +50,18 @@ def test_bias_broadcasts_and_beta_scales_out(device, config, shape, transposed):
 def test_a_bias_that_is_strided_or_off_the_line(device, config, step):
     (a, b), bias = sized("72x131x40")().args, torch.randn(1 + 131 * step).half()[1::step]
     assert relative_error(rooftune.matmul(a, b, bias=bias, config=config), a.double() @ b.double() + bias) < 1e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", METHODS)
+def test_a_bias_that_the_launch_before_is_still_writing(device, config):
+    (a, b), (x, y) = sized("72x136x40")().args, sized("1x136x100000")().args
+    expected = a.double() @ b.double() + x.double() @ y.double()
+    for _ in range(3):
+        bias = torch.full((1, 136), torch.nan).half()
+        delay(5)
+        rooftune.matmul(x, y, out=bias, config={"method": "portable", "split": 1})
+        assert relative_error(rooftune.matmul(a, b, bias=bias, config=config), expected) < 2e-3
 
 
 def test_beta_zero_does_not_read_out(device):

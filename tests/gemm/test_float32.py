@@ -9,6 +9,8 @@ from rooftune.gemm.cases import sized
 
 HALVES = [
     {"method": "portable", "operands": "halves", "block_m": 64, "block_n": 64, "split": 1},
+    {"operands": "widened", "block_m": 64, "block_n": 64, "split": 1},
+    {"operands": "widened", "block_m": 32, "block_n": 32, "block_k": 32, "split": 4},
     pytest.param({"method": "hopper", "block_m": 128, "block_n": 128, "split": 1}, marks=pytest.mark.hopper),
     pytest.param({"method": "hopper", "block_m": 64, "block_n": 64, "split": 2}, marks=pytest.mark.hopper),
 ]
@@ -43,6 +45,14 @@ def test_the_ends_of_the_range(device, config, left, right):
     assert_within_the_bound(torch.rand(136, 128) * left, torch.rand(72, 128).T * right, config)
 
 
+@pytest.mark.parametrize("config", [HALVES[0], HALVES[-1]])
+@pytest.mark.parametrize("case", ["2x20x35x2101:nn", "20x36x2100:tt", "3x2x33000:nt"])
+def test_lines_longer_than_the_split_holds(device, config, case):
+    a, b = sized(f"{case}:fp32")().args
+    a[..., -1] *= 1000
+    assert relative_error(rooftune.matmul(a, b, config=config), a.double() @ b.double()) < 2e-6
+
+
 @pytest.mark.parametrize("config", HALVES)
 def test_inf_and_nan_are_where_pytorch_has_them(device, config):
     a, b = torch.randn(136, 128), torch.randn(72, 128).T
@@ -62,8 +72,9 @@ def test_a_second_try_adds_the_old_output_once(device, config):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("k", [128, 512, 4096])
-def test_it_is_no_less_accurate_than_cublas(device, k):
-    a, b = sized(f"2048x2048x{k}:fp32")().args
+@pytest.mark.parametrize("size", ["2048x2048", "512x512", "16x4096", "1x4096"])
+def test_it_is_no_less_accurate_than_cublas(device, size, k):
+    a, b = sized(f"{size}x{k}:fp32")().args
     exact = a.double() @ b.double()
     assert relative_error(rooftune.matmul(a, b), exact) <= 1.01 * relative_error(a @ b, exact)
 

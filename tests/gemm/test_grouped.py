@@ -39,6 +39,24 @@ def test_every_config(device, tile):
         assert_products(*sized("3x600x328x200:ragged")(), config={"tile": tile, "stages": stages})
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("count", [1, 5, 70])
+@pytest.mark.parametrize("offset", [0, 8])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_like_products_in_any_order_take_the_hopper_kernel(device, count, offset, transposed):
+    a = [torch.randn(offset + 136 * 200).half()[offset:].view(136, 200) for _ in range(count)]
+    b = [matrix([], 200, 72, transposed, torch.float16) for _ in range(count)]
+    assert grouped.OP.choose(rooftune.Call(a, b)).config["tile"] == "hopper"
+    assert_products(a, b)
+    assert_products(a[::-1], [b[0]] * count)
+
+
+@pytest.mark.hopper
+def test_buffers_too_far_apart_for_one_descriptor(device, monkeypatch):
+    monkeypatch.setattr("rooftune.gemm.hopper_launch._MOST_PLACES", 2)
+    assert_products(*sized("3x136x72x200")())
+
+
 def test_other_kinds_and_gradients():
     (result,) = rooftune.grouped_matmul([np.ones((2, 3))], [np.ones((3, 4))])
     assert isinstance(result, np.ndarray)

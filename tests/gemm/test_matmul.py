@@ -148,11 +148,26 @@ def test_bad_input_gets_a_clear_error(a, b, options, error, message):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
-def test_hopper_takes_all_four_layouts_over_several_waves(device, layout):
+@pytest.mark.parametrize("config", [{"method": "hopper"}, {"block_m": 192}], ids=str)
+def test_hopper_takes_all_four_layouts_over_several_waves(device, layout, config):
     a, b = sized(f"4104x2056x520:{layout}")().args
-    config = {"method": "hopper"}
     first = assert_product(a, b, config=config)
     assert all(torch.equal(rooftune.matmul(a, b, config=config), first) for _ in range(20))
+
+
+@pytest.mark.parametrize("split", [1, 4])
+@pytest.mark.parametrize("case", ["1x70x300:fp16:nn", "2x3x70x300:fp32:tt", "70x1x301:bf16:nt", "70x2x300:fp64:tn"])
+def test_tiles_of_one_row_or_column(device, case, split):
+    a, b = sized(case)().args
+    tile = {"block_m": 1, "block_n": 16} if a.shape[-2] < 4 else {"block_m": 16, "block_n": 1}
+    assert_product(a, b, config={**tile, "block_k": 64, "stages": 2, "split": split})
+
+
+@pytest.mark.parametrize("dtype", ["fp16", "fp32"])
+def test_a_long_dot_product_takes_deep_steps(device, dtype):
+    a, b = sized(f"1x1x300000:{dtype}")().args
+    assert OP.choose(rooftune.Call(a, b)).config["block_k"] == 4096
+    assert_product(a.abs()[0] / 16, b.abs()[:, 0])
 
 
 @pytest.mark.gpu

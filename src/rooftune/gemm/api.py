@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from rooftune.core import trust
 from rooftune.core.arrays import through_torch
 from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
+from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
 from rooftune.core.views import extent_bytes, guard, mark_changed
 from rooftune.gemm import cases, reference, rule, space, trial
-from rooftune.gemm.library import refuse_tensor_factors, through_library
+from rooftune.gemm.library import Product, refuse_tensor_factors, through_library
 from rooftune.gemm.problem import Problem, describe, tf32_is_on
 
 Tensor = torch.Tensor
@@ -59,7 +61,7 @@ def matmul(
             beta != 0,
             precision,
             tf32,
-            config and repr(config),
+            config is None or repr(config),
         )
     except AttributeError:
         key = None
@@ -73,7 +75,8 @@ def matmul(
         arrays = {"a": a, "b": b, "out": out} | ({} if bias is None else {"bias": bias})
         return through_torch(functools.partial(matmul, alpha=alpha, beta=beta, config=config, **options), arrays)
     plan = _make_plan(a, b, out, bias, alpha, beta, options, config)
-    _plans.add(key, guard(a), guard(b), guard(out), guard(bias), plan)
+    if not trust.is_postponed(gpu_of(a.device)):
+        _plans.add(key, guard(a), guard(b), guard(out), guard(bias), plan)
     return plan(a, b, out, bias, alpha, beta, at_a, at_b)
 
 
@@ -122,7 +125,16 @@ def _make_plan(
     direct = _on_cpu(problem, options) if problem.gpu is None else _on_gpu(problem, chosen, a, b, out, bias, on_copies)
     if not any(x.requires_grad for x in tensors):
         return direct
-    return lambda *arguments: (as_operator if torch.is_grad_enabled() else direct)(*arguments)
+    plain, precision = out is None and options["activation"] is None, options["precision"]
+
+    def tracked(
+        a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, at_a: int, at_b: int
+    ) -> Tensor:
+        if plain and torch.is_grad_enabled():
+            return Product.apply(a, b, bias, (direct, alpha, precision, at_a, at_b))
+        return (as_operator if torch.is_grad_enabled() else direct)(a, b, out, bias, alpha, beta, at_a, at_b)
+
+    return tracked
 
 
 def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:

@@ -19,7 +19,7 @@ def shared_leading(problem: Problem) -> list[Any]:
 
 def _variation(bias: Operand) -> str:
     if not bias.row_stride:
-        return "dense row" if bias.column_stride == 1 else "by column"
+        return "by column"
     return "by element" if bias.column_stride else "by row"
 
 

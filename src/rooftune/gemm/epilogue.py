@@ -9,7 +9,6 @@ from rooftune.core.device import polynomial
 from rooftune.gemm.blocks import along, block
 
 PLAIN = tl.constexpr((1, "neither"))
-DENSE = tl.constexpr((1, "rows"))
 _INTERPRETING = tl.constexpr(toolchain.INTERPRETING)
 _TAIL = tl.constexpr(
     (
@@ -33,8 +32,17 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _logistic(x: tl.tensor) -> tl.tensor:
+    """1 / (1 + 2^x) in three instructions. A division would spend as many again on results below 2^-126."""
+    if _INTERPRETING:
+        return 1.0 / (1.0 + tl.exp2(x))
+    else:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [1.0 + tl.exp2(x)], tl.float32, True, 1)
+
+
+@triton.jit
 def sigmoid(x: tl.tensor) -> tl.tensor:
-    return 1.0 / (1.0 + tl.exp(-x))
+    return 1.0 / (1.0 + tl.exp(-x)) if x.dtype == tl.float64 else _logistic(x * -1.4426950408889634)
 
 
 @triton.jit
@@ -64,23 +72,35 @@ def gelu_tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def row_of(bias: tl.tuple, columns: tl.tensor, EPILOGUE: tl.constexpr) -> tl.tensor:
+    """A bias that varies by column only, at these columns. For any other, something of the same shape."""
+    if EPILOGUE[2] == "by column":
+        offsets, inside = along(bias, columns, 1, PLAIN)
+        return tl.load(bias[0] + offsets, inside, 0.0)
+    else:
+        return columns
+
+
+@triton.jit
 def summed(
     total: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     out: tl.tuple,
-    bias: tl.tuple,
+    biases: tl.tuple,
     factors: tl.tuple,
     OUT: tl.constexpr,
     EPILOGUE: tl.constexpr,
 ) -> tl.tensor:
-    """alpha·total + bias + beta·out. EPILOGUE says whether alpha and beta count, and how the bias varies."""
+    """alpha·total + bias + beta·out. EPILOGUE says whether alpha and beta count, and how the bias varies.
+
+    `biases` holds the bias as a matrix, and what `row_of` gave for it.
+    """
+    bias, bias_row = biases
     if EPILOGUE[0]:
         total *= tl.cast(factors[0], total.dtype) if not _INTERPRETING else factors[0]
-    if EPILOGUE[2] == "by column" or EPILOGUE[2] == "dense row":
-        # With a known stride of 1, a lane's 64 loads share one address. Without, each has 64-bit arithmetic of its own.
-        offsets, inside = along(bias, columns, 1, DENSE if EPILOGUE[2] == "dense row" else PLAIN)
-        total += tl.load(bias[0] + offsets, inside, 0.0).to(total.dtype)[None, :]
+    if EPILOGUE[2] == "by column":
+        total += bias_row.to(total.dtype)[None, :]
     elif EPILOGUE[2] == "by row":
         offsets, inside = along(bias, rows, 0, PLAIN)
         total += tl.load(bias[0] + offsets, inside, 0.0).to(total.dtype)[:, None]

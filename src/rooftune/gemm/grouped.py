@@ -1,24 +1,31 @@
 """`rooftune.grouped_matmul`: many products of separate matrices in one launch."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
+from rooftune.core import trust
 from rooftune.core.arrays import as_kind, as_tensor, callers_stream, dtype_name, kind_of, same_device, same_dtype
 from rooftune.core.cache import Cache
 from rooftune.core.declaration import Call, Cost
 from rooftune.core.gpu import H100, Gpu, gpu_of
 from rooftune.core.keys import bucket
+from rooftune.core.launch import Launch
 from rooftune.core.op import Op
-from rooftune.gemm import grouped_cases
+from rooftune.core.space import Config
+from rooftune.gemm import grouped_batch, grouped_cases
 from rooftune.gemm.api import matmul
 from rooftune.gemm.problem import DTYPES, Operand, tolerance
 
 Tensor = torch.Tensor
-Plan = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
+Plan = Callable[[list[int]], list[Tensor]]
+"""Takes the addresses of all of a, and then all of b."""
 TILES = [(128, 256, 32), (128, 128, 64), (64, 128, 32), (64, 64, 64), (64, 64, 16), (32, 32, 32)]
+HOPPER = "hopper"
+"""In place of a tile: the Hopper kernel, with the tile and stages that `matmul` would give the same batch."""
 
 _plans: Cache[tuple, Plan] = Cache(256)
 
@@ -76,18 +83,44 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
         if any(x.ndim != 2 for x in both):
             raise ValueError("each item of a and b must be a matrix")
         return [matmul(x, y) for x, y in zip(a, b, strict=True)]
-    key = len(a), config and repr(config), *[(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15) for x in both]
+    addresses = [x.data_ptr() for x in both]
+    layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in both]
+    key = config is None or repr(config), *layouts, *[address & 15 for address in addresses]
     plan = _plans.get(key)
     if plan is None:
         group = describe(a, b)
         chosen = OP.choose(Call(a, b), config).config
         if group.gpu is None:
             return [matmul(x, y) for x, y in zip(a, b, strict=True)]
-        from rooftune.gemm.grouped_kernel import plan_of
+        plan = _make_plan(group, group.gpu, chosen)
+        if not trust.is_postponed(group.gpu):
+            _plans.put(key, plan)
+    return plan(addresses)
 
-        plan = plan_of(group.pairs, group.dtype, group.gpu, chosen)
-        _plans.put(key, plan)
-    return plan(a, b)
+
+def _make_plan(group: Group, gpu: Gpu, config: Config) -> Plan:
+    from rooftune.gemm.grouped_kernel import portable_products
+
+    @functools.cache
+    def portable() -> Launch:
+        chosen = Config(_portable_default(group)) if config["tile"] == HOPPER else config
+        return portable_products(group.pairs, group.dtype, gpu, chosen)
+
+    batch = grouped_batch.as_batch(group.pairs, group.dtype, gpu) if config["tile"] == HOPPER else None
+    launch = (
+        grouped_batch.batched_products(batch, gpu, portable)
+        if batch and grouped_batch.is_trusted(batch)
+        else portable()
+    )
+    layouts = [((a.rows, b.columns), (max(b.columns, 1), 1)) for a, b in group.pairs]
+    count, dtype, device = len(layouts), group.dtype, gpu.device
+
+    def run(addresses: list[int]) -> list[Tensor]:
+        results = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides in layouts]
+        launch(addresses[:count], addresses[count:], [x.data_ptr() for x in results])
+        return results
+
+    return run
 
 
 def _needs_matmul(tensors: list[Tensor]) -> bool:
@@ -100,12 +133,23 @@ def _needs_matmul(tensors: list[Tensor]) -> bool:
 
 
 def _fits(config: Mapping[str, Any], group: Group) -> bool:
+    if config["tile"] == HOPPER:
+        return True
     rows, columns, depth = config["tile"]
     shared = config["stages"] * (rows + columns) * depth * group.dtype.itemsize
     return shared <= (group.gpu or H100).shared_bytes and (group.dtype.itemsize == 2 or rows * columns * depth <= 65536)
 
 
+def _suits_hopper(config: Mapping[str, Any], group: Group) -> bool:
+    return config["tile"] != HOPPER or grouped_batch.as_batch(group.pairs, group.dtype, group.gpu) is not None
+
+
 def _default(group: Group) -> dict[str, Any]:
+    config = {"tile": HOPPER, "stages": 4}
+    return config if _suits_hopper(config, group) else _portable_default(group)
+
+
+def _portable_default(group: Group) -> dict[str, Any]:
     """The largest tile that the matrices fill, and that leaves few SMs idle."""
     m, n, _ = group.largest()
     valid = [config for tile in TILES if _fits(config := {"tile": tile, "stages": 4}, group)]
@@ -121,8 +165,11 @@ OP = Op(
     name="grouped_gemm",
     problem=describe,
     key=Group.key,
-    space={"tile": TILES, "stages": [2, 3, 4]},
-    constraints={"the tile would not fit in shared memory or in registers": _fits},
+    space={"tile": [*TILES, HOPPER], "stages": [2, 3, 4]},
+    constraints={
+        "the tile would not fit in shared memory or in registers": _fits,
+        "the Hopper kernel takes like half-precision products with rows on 16 bytes, on a Hopper GPU": _suits_hopper,
+    },
     default=_default,
     reference=grouped_cases.loop,
     tolerance=lambda group: tolerance(group.dtype, group.dtype, group.largest()[2]),

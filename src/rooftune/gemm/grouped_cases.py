@@ -39,21 +39,28 @@ def loop(a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
     return [x @ y for x, y in zip(a, b, strict=True)]
 
 
-def _pointer_arrays(a: Sequence[Tensor], b: Sequence[Tensor], **_: Any) -> Callable[[], list[Tensor]]:
-    """cublasGemmBatchedEx, with its results and its arrays of pointers made beforehand."""
+def _pointer_arrays(a: Sequence[Tensor], b: Sequence[Tensor], **_: Any) -> Callable[..., list[Tensor]]:
+    """cublasGemmBatchedEx, with its results made beforehand, and its arrays of pointers once for each set of inputs."""
     same = len({(x.shape, y.shape) for x, y in zip(a, b, strict=True)}) == 1
     if not (same and a[0].is_cuda and a[0].itemsize == 2 and all(x.is_contiguous() for x in (*a, *b))):
         raise ValueError("it is set up for dense half-precision matrices of one size")
     (m, k), n, kind = a[0].shape, b[0].shape[1], 2 if a[0].dtype == torch.float16 else 14
     results = list(a[0].new_empty(len(a), m, n))
-    table = torch.tensor([[x.data_ptr() for x in side] for side in (b, a, results)], device=a[0].device)
-    first, second, third = (ctypes.c_void_p(row.data_ptr()) for row in table)
     one, zero = (ctypes.pointer(ctypes.c_float(x)) for x in (1, 0))
     batched = ctypes.CDLL(f"libcublas.so.{str(torch.version.cuda).partition('.')[0]}").cublasGemmBatchedEx
-    arguments = 0, 0, n, m, k, one, first, kind, n, second, kind, k, zero, third, kind, n, len(a), 68, -1
+    known: dict[int, tuple[Tensor, tuple]] = {}
 
-    def run(alive: Tensor = table) -> list[Tensor]:
-        if status := batched(ctypes.c_void_p(torch.cuda.current_blas_handle()), *arguments):
+    def run(a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
+        if a[0].data_ptr() not in known:
+            table = torch.tensor([[x.data_ptr() for x in side] for side in (b, a, results)], device=a[0].device)
+            first, second, third = (ctypes.c_void_p(row.data_ptr()) for row in table)
+            known[a[0].data_ptr()] = (
+                table,
+                (n, m, k, one, first, kind, n, second, kind, k, zero, third, kind, n, len(a)),
+            )
+        if status := batched(
+            ctypes.c_void_p(torch.cuda.current_blas_handle()), 0, 0, *known[a[0].data_ptr()][1], 68, -1
+        ):
             raise RuntimeError(f"cublasGemmBatchedEx failed with status {status}")
         return results
 
@@ -62,5 +69,5 @@ def _pointer_arrays(a: Sequence[Tensor], b: Sequence[Tensor], **_: Any) -> Calla
 
 PEERS = {
     "torch.matmul loop": Peer(loop),
-    "cuBLAS batched": Peer(lambda a, b, *, prepared: prepared(), prepare=_pointer_arrays),
+    "cuBLAS batched": Peer(lambda a, b, *, prepared: prepared(a, b), prepare=_pointer_arrays),
 }

@@ -1,26 +1,25 @@
-"""The kernel of `grouped_matmul`.
+"""The portable kernel of `grouped_matmul`.
 
 The table of matrices travels in the launch's own arguments. So nothing is copied to the GPU beforehand, and a
 captured graph holds all that it needs.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
 
 from rooftune.core.gpu import Gpu
-from rooftune.core.launch import Pointer, bind
+from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
 from rooftune.gemm.blocks import block, matrix_of
+from rooftune.gemm.grouped_batch import PER_LAUNCH
 from rooftune.gemm.portable import accumulate
 from rooftune.gemm.problem import Form, Operand, form_of
 from rooftune.gemm.tiling import tile_position
 
-Tensor = torch.Tensor
-PER_LAUNCH = 64
 _WIDE = tl.constexpr((1 << 62) + 3)
 """Added to each number in a table, so that Triton compiles for one type and assumes nothing of the value."""
 
@@ -86,10 +85,9 @@ def _common_form(operands: Sequence[Operand], itemsize: int) -> Form:
     return (math.gcd(*(vector for vector, _ in forms)), forms[0][1]) if alike else (1, "neither")
 
 
-def plan_of(
-    pairs: Sequence[tuple[Operand, Operand]], dtype: torch.dtype, gpu: Gpu, config: Config
-) -> Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]:
-    tile, wide, device = config["tile"], _WIDE.value, gpu.device
+def portable_products(pairs: Sequence[tuple[Operand, Operand]], dtype: torch.dtype, gpu: Gpu, config: Config) -> Launch:
+    """A launch that takes the lists of the addresses of a, b and c."""
+    tile, wide = config["tile"], _WIDE.value
     shapes = [(a.rows, b.columns) for a, b in pairs]
     c_form = math.gcd(16 // dtype.itemsize, *(n for _, n in shapes)), "rows"
     live, launches = [i for i, shape in enumerate(shapes) if all(shape)], []
@@ -112,12 +110,9 @@ def plan_of(
             num_stages=config["stages"],
         )
         launches.append((launch, members, [wide] * 3 * spare))
-    layouts = [(shape, (max(shape[1], 1), 1)) for shape in shapes]
 
-    def run(a: Sequence[Tensor], b: Sequence[Tensor]) -> list[Tensor]:
-        c = [torch.empty_strided(shape, strides, dtype=dtype, device=device) for shape, strides in layouts]
+    def run(a: Sequence[int], b: Sequence[int], c: Sequence[int]) -> None:
         for launch, members, padding in launches:
-            launch(0, (*[2 * x.data_ptr() + wide for i in members for x in (a[i], b[i], c[i])], *padding))
-        return c
+            launch(0, (*[2 * address + wide for i in members for address in (a[i], b[i], c[i])], *padding))
 
     return run

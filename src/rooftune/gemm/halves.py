@@ -1,6 +1,6 @@
 """float32 products from three float16 ones, as accurate as float32's own.
 
-Each row of A and column of B is scaled by a power of two, so that its largest value lies just below 2^15. A value
+Each row of A and column of B is scaled by a power of four, so that its largest value lies just below 2^15. A value
 is then a float16 `high` plus 2^-11 times a float16 `low`, to within 2^-23, and
 
     A·B ≈ high·high + 2^-11 (high·low + low·high)
@@ -22,13 +22,54 @@ LOW = tl.constexpr(2.0**-11)
 
 @triton.jit
 def _power_of_two(exponent: tl.tensor) -> tl.tensor:
-    return ((tl.minimum(tl.maximum(exponent, -126), 127) + 127) << 23).to(tl.float32, bitcast=True)
+    return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _shift(largest: tl.tensor) -> tl.tensor:
-    """A line was divided by 2 to this power."""
-    return tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - 141, -126)
+def low_offset(view: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
+    """Each matrix's low halves follow its high ones, as the next matrix of the batch."""
+    return ((view[5][0] >> 1) - 1).to(tl.int64) * FORM[0]
+
+
+@triton.jit
+def _read(
+    matrix: tl.tuple, lines: tl.tensor, start: tl.tensor, largest: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
+) -> tl.tuple:
+    """A stretch of some lines as pieces in the shape of `largest`, and that raised to their sizes.
+
+    Those are taken as integers, among which NaN is the largest of all.
+    """
+    DEPTH: tl.constexpr = largest.shape[1]
+    pieces: tl.tuple = ()
+    for i in tl.static_range(PIECES):
+        pointers, inside = block(matrix, lines, tl.arange(0, DEPTH) + start + i * DEPTH, FORM)
+        pieces += (tl.load(pointers, inside, 0.0),)
+    for i in tl.static_range(PIECES):
+        largest = tl.maximum(largest, pieces[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    return pieces, largest
+
+
+@triton.jit
+def _write(
+    pieces: tl.tuple,
+    shift: tl.tensor,
+    targets: tl.tuple,
+    lines: tl.tensor,
+    start: tl.tensor,
+    lost: tl.tensor,
+    TO: tl.constexpr,
+) -> tl.tensor:
+    """Write the halves of a stretch over 2^shift, and add to `lost` a bound on what underflows."""
+    DEPTH: tl.constexpr = lost.shape[1]
+    unit, scale = _power_of_two(shift)[:, None], _power_of_two(-shift)[:, None]
+    for i in tl.static_range(len(pieces)):
+        sizes, scaled = tl.abs(pieces[i]), pieces[i] * scale
+        lost += tl.where(sizes < unit * 2.0**-13, tl.minimum(sizes, unit * 2.0**-36), 0.0)
+        rounded = scaled.to(tl.float16)
+        pointers, inside = block(targets[0], lines, tl.arange(0, DEPTH) + start + i * DEPTH, TO)
+        tl.store(pointers, rounded, inside)
+        tl.store(pointers + targets[1], (scaled - rounded.to(tl.float32)) * (1 / LOW), inside)
+    return lost
 
 
 @triton.jit
@@ -40,40 +81,43 @@ def _split_lines(
     program: tl.tensor,
     FORM: tl.constexpr,
     TO: tl.constexpr,
-    LINES: tl.constexpr,
-    DEPTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """Split some lines of a batch of [line, k] matrices, and note each line's largest value and its loss."""
-    sizes = opened(source, views[0], program * 0, FORM[0])
-    count, k = sizes[1] * (FORM[0] if FORM[1] == "columns" else 1), sizes[2] * (FORM[0] if FORM[1] == "rows" else 1)
+    """Split some lines of a batch of [line, k] matrices, and note the root of each line's scale, and its loss.
+
+    BLOCK holds a piece's lines and depth, the pieces of a stretch, and whether one stretch is all.
+    """
+    LINES: tl.constexpr = BLOCK[0]
+    DEPTH: tl.constexpr = BLOCK[1]
+    STRETCH: tl.constexpr = DEPTH * BLOCK[2]
+    first = opened(source, views[0], program * 0, FORM[0])
+    count, k = first[1] * (FORM[0] if FORM[1] == "columns" else 1), first[2] * (FORM[0] if FORM[1] == "rows" else 1)
     item, blocks = program // tl.cdiv(count, LINES), tl.cdiv(count, LINES)
     lines = program % blocks * LINES + tl.arange(0, LINES)
     matrix = opened(source, views[0], item, FORM[0])
-    high, low = opened(target, views[1], 2 * item, FORM[0]), opened(target, views[1], 2 * item + 1, FORM[0])
+    targets = opened(target, views[1], 2 * item, TO[0]), low_offset(views[1], TO)
 
-    bits = tl.zeros((LINES, DEPTH), tl.int32)  # as integers, NaN is the largest of all
-    for first in range(0, k, DEPTH):
-        pointers, inside = block(matrix, lines, first + tl.arange(0, DEPTH), FORM)
-        bits = tl.maximum(bits, tl.load(pointers, inside, 0.0).to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    largest = tl.max(bits, 1).to(tl.float32, bitcast=True)
-    scale = _power_of_two(-_shift(largest))[:, None]
-    lost = tl.zeros((LINES, DEPTH), tl.float32)
-    for step in range(tl.cdiv(k, DEPTH)):
-        depth = (tl.cdiv(k, DEPTH) - 1 - step) * DEPTH + tl.arange(0, DEPTH)  # backwards, while the end is in the cache
-        pointers, inside = block(matrix, lines, depth, FORM)
-        values = tl.load(pointers, inside, 0.0)
-        scaled = values * scale
-        rounded = scaled.to(tl.float16)
-        tl.store(block(high, lines, depth, TO)[0], rounded, inside)
-        tl.store(block(low, lines, depth, TO)[0], (scaled - rounded.to(tl.float32)) * (1 / LOW), inside)
-        tiny = (tl.abs(scaled) < 2.0**-13) & (values != 0.0)
-        lost += tl.where(tiny, tl.minimum(tl.abs(scaled), 2.0**-36) + 2.0**-100, 0.0)
+    # The first stretch is read last and stays in registers. The others are read again, from the cache.
+    sizes, stretches = tl.zeros((LINES, DEPTH), tl.int32), tl.cdiv(k, STRETCH)
+    if not BLOCK[3]:
+        for stretch in range(1, stretches):
+            sizes = _read(matrix, lines, (stretches - stretch) * STRETCH, sizes, FORM, BLOCK[2])[1]
+    pieces, sizes = _read(matrix, lines, 0, sizes, FORM, BLOCK[2])
+    largest = tl.max(sizes, 1)
+    shift = tl.maximum((largest >> 23) - 140, -126) & -2
+    lost = _write(pieces, shift, targets, lines, 0, tl.zeros((LINES, DEPTH), tl.float32), TO)
+    if not BLOCK[3]:
+        for stretch in range(1, stretches):
+            again = _read(matrix, lines, stretch * STRETCH, sizes, FORM, BLOCK[2])[0]
+            lost = _write(again, shift, targets, lines, stretch * STRETCH, lost, TO)
+    loss = tl.sum(lost, 1)
+    loss = tl.where(loss > 0.0, loss * _power_of_two(-shift) + 2.0**-100, 0.0)
     summary += 2 * (item.to(tl.int64) * count + lines)
-    tl.store(summary, largest, lines < count)
-    tl.store(summary + 1, tl.sum(lost, 1) + largest * 0.0, lines < count)
+    tl.store(summary, tl.where(largest == 0, 0.0, _power_of_two(shift >> 1)), lines < count)
+    tl.store(summary + 1, loss + largest.to(tl.float32, bitcast=True) * 0.0, lines < count)
 
 
-@triton.jit(do_not_specialize=["a_programs"])
+@triton.jit(do_not_specialize=["b_programs"])
 def split_operands(
     a: tl.tensor,
     b: tl.tensor,
@@ -81,7 +125,7 @@ def split_operands(
     b_halves: tl.tensor,
     a_summary: tl.tensor,
     b_summary: tl.tensor,
-    a_programs: tl.tensor,
+    b_programs: tl.tensor,
     a_views: tl.tuple,
     b_views: tl.tuple,
     A: tl.constexpr,
@@ -93,17 +137,19 @@ def split_operands(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_previous_kernel(OVERLAP)
-    if tl.program_id(0) < a_programs:
-        _split_lines(a, a_halves, a_summary, a_views, tl.program_id(0), A, A_TO, A_BLOCK[0], A_BLOCK[1])
+    if tl.program_id(0) < b_programs:
+        _split_lines(b, b_halves, b_summary, b_views, tl.program_id(0), B, B_TO, B_BLOCK)
     else:
-        _split_lines(b, b_halves, b_summary, b_views, tl.program_id(0) - a_programs, B, B_TO, B_BLOCK[0], B_BLOCK[1])
+        program = tl.program_id(0) - b_programs
+        _split_lines(a, a_halves, a_summary, a_views, program, A, A_TO, A_BLOCK)
 
 
 @triton.jit
 def _line_facts(summary: tl.tensor, item: tl.tensor, lines: tl.tensor, count: tl.tensor) -> tl.tuple:
+    """The root of the scale, a bound on the scaled values, and the loss."""
     summary += 2 * (item.to(tl.int64) * count + lines)
-    largest = tl.load(summary, lines < count, 0.0)
-    return _shift(largest), tl.where(largest == 0.0, 0.0, 2.0**15), tl.load(summary + 1, lines < count, 0.0)
+    root = tl.load(summary, lines < count, 0.0)
+    return root, tl.where(root == 0.0, 0.0, 2.0**15), tl.load(summary + 1, lines < count, 0.0)
 
 
 @triton.jit
@@ -113,10 +159,9 @@ def unscaled(total: tl.tensor, rows: tl.tensor, columns: tl.tensor, summaries: t
     `summaries` holds A's address and batch item, then B's. |A||B| is at least the product's own size.
     """
     m, n, k = sizes
-    row_shift, row_largest, row_lost = _line_facts(summaries[0], summaries[1], rows, m)
-    column_shift, column_largest, column_lost = _line_facts(summaries[2], summaries[3], columns, n)
+    row_root, row_largest, row_lost = _line_facts(summaries[0], summaries[1], rows, m)
+    column_root, column_largest, column_lost = _line_facts(summaries[2], summaries[3], columns, n)
     error = row_lost[:, None] * column_largest[None, :] + column_lost[None, :] * row_largest[:, None]
-    shift = row_shift[:, None] + column_shift[None, :]
-    sure = (error <= tl.abs(total) * (k * 2.0**-26)) & (shift < 64)
-    doubtful = tl.max(tl.max(tl.where(sure, 0, 1), 1), 0)
-    return total * _power_of_two(shift >> 1) * _power_of_two(shift - (shift >> 1)), doubtful
+    root = row_root[:, None] * column_root[None, :]  # unlike the whole scale, this is always a normal number
+    sure = (error <= tl.abs(total) * (k * 2.0**-26)) & (root < 2.0**32)
+    return total * root * root, tl.max(tl.max(tl.where(sure, 0, 1), 1), 0)

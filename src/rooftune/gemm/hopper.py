@@ -1,8 +1,8 @@
 """The matrix product for Hopper: persistent, warp-specialised, on TMA and wgmma.
 
-One producer warp fills a ring of shared-memory stages by TMA. One or two consumer warpgroups each multiply
+One producer warp fills a ring of shared-memory stages by TMA. Up to three consumer warpgroups each multiply
 their own rows of the tile. They wait for each other only through the ring, so one's epilogue overlaps the
-other's products.
+others' products.
 
 Tiles that would leave SMs idle in the last wave can be shared: their steps are laid end to end and cut into equal
 stretches. Where the cuts fall on the tiles' ends that is split-K, and elsewhere it is stream-K.
@@ -14,16 +14,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from rooftune.core import toolchain
-from rooftune.core.gpu import Gpu
-from rooftune.core.launch import Launch, Tiles, bind
-from rooftune.core.space import Config
-from rooftune.gemm.arguments import shared_constants, shared_leading
+from rooftune.core.device import await_previous_kernel
 from rooftune.gemm.blocks import block, opened
-from rooftune.gemm.epilogue import activated, summed
+from rooftune.gemm.epilogue import activated, row_of, summed
 from rooftune.gemm.halves import LOW, unscaled
-from rooftune.gemm.hopper_loads import advance, assignment, produce, turns
-from rooftune.gemm.problem import Operand, Problem
-from rooftune.gemm.space import hopper_consumers, schedule, store_columns, tma_can_store
+from rooftune.gemm.hopper_loads import advance, assignment, place_of, produce, turns
 from rooftune.gemm.tiling import sum_parts, tile_position
 
 _, tma_store = toolchain.gluon_copies()
@@ -112,14 +107,18 @@ def _gather(
     tile -= work[1]
     first = ((tile * steps + 1) * sharers - 1) // (shared * steps)
     last = ((tile + 1) * steps * sharers - 1) // (shared * steps)
-    slot = first + gl.where(sharers % shared == 0, 0, tile)  # under stream-K a program may hand in two parts
-    rows = gl.arange(0, TILE[0], gl.SliceLayout(1, total.type.layout))[:, None]
-    columns = gl.arange(0, TILE[1], gl.SliceLayout(0, total.type.layout))[None, :]
-    # Eight columns of all rows lie together, so that a warp's access is one run of memory.
-    cells = gl.max_contiguous(gl.multiple_of(columns // 8 * (8 * TILE[0]) + columns % 8, [1, 8]), [1, 8]) + rows * 8
-    slots = partials + (slot * TILE[3] + WHICH) * (TILE[0] * TILE[1]) + cells
+    streaming = sharers % shared != 0
+    slot = first + gl.where(streaming, tile, 0)  # under stream-K a program may hand in two parts
+    # wgmma's layout, as [16 rows, 8 columns, lane, value]: a lane's four values lie together, and so do a warp's.
+    M: gl.constexpr = TILE[0] // 16
+    N: gl.constexpr = TILE[1] // 8
+    flat = total.reshape(M, 2, 8, N, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(TILE[0] * TILE[1])
+    slots = partials + (slot * TILE[3] + WHICH) * flat.shape[0] + gl.arange(0, flat.shape[0], flat.type.layout)
     counter = counters + tile * TILE[3] + WHICH
-    return sum_parts(total, slots, TILE[3] * TILE[0] * TILE[1], gl.program_id(0) - first, last - first + 1, counter, 4)
+    mine, parts = gl.program_id(0) - first, last - first + 1
+    flat, ready = sum_parts(flat, slots, TILE[3] * flat.shape[0], mine, parts, counter, streaming)
+    summed_up = flat.reshape(M, N, 8, 4, 2, 2).permute(0, 4, 2, 1, 3, 5).reshape(TILE[0], TILE[1])
+    return gl.convert_layout(summed_up, total.type.layout), ready
 
 
 @gluon.jit
@@ -136,15 +135,21 @@ def _consume(
     C: gl.constexpr = FORM[2]
     BY_TMA: gl.constexpr = FORM[3]
     EPILOGUE: gl.constexpr = FORM[4]
+    BY_LANE: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
     ring, work, scratch, halves, ending = common
-    c, c_view, bias, bias_view, alpha, beta = ending
+    c, c_view, c_places, bias, bias_view, alpha, beta = ending
     stage, phase = 0, 0
+    if EPILOGUE[2] == "by column":  # any other access to memory comes after a load that the producer has made
+        await_previous_kernel(True)
     for turn in range(turns(work, SPLIT)):
         tile, first, last = assignment(turn, work, SPLIT)
         item, row, column = tile_position(tile, work[4], work[5], work[6])
+        origin = (place_of(item, c_places), (row * TILE[3] + WHICH) * TILE[0], column * TILE[1])
+        biases = opened(bias, bias_view, item, 1)
+        # Fetched now, a value or two for each lane, so that the epilogue does not wait for memory.
+        bias_row = row_of(biases, origin[2] + gl.arange(0, TILE[1], BY_LANE), EPILOGUE)
         total, cursor = _multiply(ring, (stage, phase), (first, last), TILE, WHICH)
         stage, phase = cursor
-        origin = (item, (row * TILE[3] + WHICH) * TILE[0], column * TILE[1])
         rows = origin[1] + gl.arange(0, TILE[0], gl.SliceLayout(1, total.type.layout))
         columns = origin[2] + gl.arange(0, TILE[1], gl.SliceLayout(0, total.type.layout))
         ready = True
@@ -164,7 +169,8 @@ def _consume(
                 ready = doubtful == 0
         if ready:
             out = opened(c, c_view, item, C[0])
-            total = summed(total, rows, columns, out, opened(bias, bias_view, item, 1), (alpha, beta), C, EPILOGUE)
+            spread = gl.convert_layout(bias_row, columns.type.layout)
+            total = summed(total, rows, columns, out, (biases, spread), (alpha, beta), C, EPILOGUE)
             _store(c_tiles, out, staging, total, origin, 0, None if BY_TMA else C, ACTIVATION)
     tma.store_wait(0)
 
@@ -207,6 +213,7 @@ def hopper_matmul(
     doubts: gl.tensor,
     alpha: gl.float64,
     beta: gl.float64,
+    places: gl.tuple,
     c_view: gl.tuple,
     bias_view: gl.tuple,
     m: gl.tensor,
@@ -229,7 +236,10 @@ def hopper_matmul(
     SPLIT: gl.constexpr,
     BY_TMA: gl.constexpr,
 ) -> None:
-    """The first `whole` tiles go to one program each, and `sharers` programs share the rest."""
+    """The first `whole` tiles go to one program each, and `sharers` programs share the rest.
+
+    `places` holds a table each for a, b and c, which is empty unless the matrices are separate buffers.
+    """
     SLOTS: gl.constexpr = STAGES * TILE[4]
     a_slots = gl.allocate_shared_memory(a.dtype, [SLOTS * TILE[3]] + a.block_type.shape, a.layout)  # noqa: RUF005
     b_slots = gl.allocate_shared_memory(b.dtype, [SLOTS] + b.block_type.shape, b.layout)  # noqa: RUF005
@@ -241,10 +251,10 @@ def hopper_matmul(
         mbarrier.init(empty.index(stage), TILE[3])
     mbarrier.init(warmed, 1)
     hopper.fence_async_shared()
-    operands, ring = (a, b, a_batched, b_batched), (a_slots, b_slots, full, empty)
+    operands, ring = (a, b, a_batched, b_batched, places[0], places[1]), (a_slots, b_slots, full, empty)
     work, scratch = (tiles, whole, sharers, steps, tiles_m, tiles_n, group), (counters, partials)
     halves = (a_summary, b_summary, doubts, (m, n, k), a_batched, b_batched)
-    common = (ring, work, scratch, halves, (c, c_view, bias, bias_view, alpha, beta))
+    common = (ring, work, scratch, halves, (c, c_view, places[2], bias, bias_view, alpha, beta))
     FORM: gl.constexpr = (TILE, SPLIT, C, BY_TMA, EPILOGUE)
     first = _staging(c_tiles, TILE[1])
     if TILE[3] == 1:
@@ -255,6 +265,18 @@ def hopper_matmul(
             ],
             [1],
             [40],
+        )
+    elif TILE[3] == 3:
+        second, third = _staging(c_tiles, TILE[1]), _staging(c_tiles, TILE[1])
+        gl.warp_specialize(
+            [
+                (_consume, (c_tiles, first, common, FORM, ACTIVATION, 0)),
+                (_consume, (c_tiles, second, common, FORM, ACTIVATION, 1)),
+                (_consume, (c_tiles, third, common, FORM, ACTIVATION, 2)),
+                (produce, (operands, ring, warmed, work, TILE, SPLIT)),
+            ],
+            [4, 4, 1],
+            [152, 152, 56],
         )
     else:
         second = _staging(c_tiles, TILE[1])
@@ -267,45 +289,3 @@ def hopper_matmul(
             [4, 1],
             [232, 40],
         )
-
-
-def _tiles(problem: Problem, x: Operand, block: tuple[int, int], is_output: bool = False) -> Tiles:
-    stored, halves = x.stored, 1 if is_output else 1 + problem.halved
-    row_stride = stored.row_stride if stored.rows > 1 else -(-stored.columns // 8) * 8
-    step = x.batch_strides[0] or (x.plane if halves == 2 else row_stride)
-    shape = ((problem.batches if x.batch_strides[0] else 1) * halves, stored.rows, stored.columns)
-    dtype = problem.out_dtype if is_output else problem.operand_dtype
-    return Tiles(dtype, shape, (step, row_stride, 1), (1, *(block[::-1] if x.column_major else block)))
-
-
-def hopper_launch(problem: Problem, gpu: Gpu, config: Config) -> Launch:
-    """A launch that takes the addresses of a, b and c, and then the shared arguments."""
-    a, b, plan, by_tma = problem.a, problem.b, schedule(config, problem), tma_can_store(problem)
-    block_m, block_n, block_k = config["block_m"], config["block_n"], config["block_k"]
-    consumers = hopper_consumers(config)
-    rows = block_m // consumers
-    strip = (rows, store_columns(config, problem))
-    # An output that TMA cannot write still lends its strips' shape and layout to a descriptor, which is never used.
-    c_tiles = (
-        _tiles(problem, problem.c, strip, True)
-        if by_tma
-        else Tiles(problem.out_dtype, (1, 1, 8), (8, 8, 1), (1, *strip))
-    )
-    launch = bind(
-        hopper_matmul,
-        gpu,
-        plan.programs,
-        [
-            _tiles(problem, a, (rows, block_k)),
-            _tiles(problem, b, (block_k, block_n)),
-            c_tiles,
-            *shared_leading(problem),
-        ],
-        *shared_constants(problem),
-        *(plan.tiles, plan.whole, plan.sharers, plan.steps, -(-problem.m // block_m), -(-problem.n // block_n)),
-        config["group"],
-        (rows, block_n, block_k, consumers, 1 + problem.halved, a.column_major, b.column_major),
-        *(config["stages"], plan.sharers > 0, by_tma),
-        launch_pdl=True,
-    )
-    return lambda a, b, c, *shared: launch(a, b, c if by_tma else a, c, *shared)

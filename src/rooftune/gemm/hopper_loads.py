@@ -43,17 +43,39 @@ def turns(work: gl.tuple, SPLIT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def assignment(turn: gl.tensor, work: gl.tuple, SPLIT: gl.constexpr) -> gl.tuple:
-    """The tile of one of this program's turns, and its first and last step. Shared tiles come first."""
+    """The tile of one of this program's turns, and its first and last step.
+
+    Shared tiles come last, so that until then the programs keep in step, and the cache serves them together.
+    """
     whole, steps = work[1], work[3]
     if SPLIT:
-        start, end, touched = share(work)
-        shared = turn < touched
-        tile = start // steps + turn
+        start, end, _ = share(work)
+        own = turn - turns(work, False)
+        tile = start // steps + own
         first, last = gl.maximum(start - tile * steps, 0), gl.minimum(end - tile * steps, steps)
-        tile = gl.where(shared, whole + tile, gl.program_id(0) + (turn - touched) * gl.num_programs(0))
-        return tile, gl.where(shared, first, 0), gl.where(shared, last, steps)
+        tile = gl.where(own >= 0, whole + tile, gl.program_id(0) + turn * gl.num_programs(0))
+        return tile, gl.where(own >= 0, first, 0), gl.where(own >= 0, last, steps)
     else:
         return gl.program_id(0) + turn * gl.num_programs(0), steps * 0, steps
+
+
+@gluon.jit
+def place_of(item: gl.tensor, places: gl.tuple) -> gl.tensor:
+    """A matrix's index along its descriptor's batch axis. A table holds each index n as 2n + 3, as views do."""
+    if len(places) == 0:
+        return item
+    else:
+        place = places[0]
+        for entry in gl.static_range(1, len(places)):
+            place = gl.where(item == entry, places[entry], place)
+        return (place >> 1) - 1
+
+
+@gluon.jit
+def _position(tile: gl.tensor, operands: gl.tuple, work: gl.tuple) -> gl.tuple:
+    """The matrices of A and of B that a tile needs, and its row and column."""
+    item, row, column = tile_position(tile, work[4], work[5], work[6])
+    return place_of(item, operands[4]) * operands[2], place_of(item, operands[5]) * operands[3], row, column
 
 
 @gluon.jit
@@ -66,14 +88,14 @@ def _load_stage(
     step: gl.tensor,
     TILE: gl.constexpr,
 ) -> None:
-    a, b, a_batched, b_batched = operands
-    item, row, column = position
+    a, b = operands[0], operands[1]
+    a_place, b_place, row, column = position
     CONSUMERS: gl.constexpr = TILE[3]
     HALVES: gl.constexpr = TILE[4]
     k, n = step * TILE[2], column * TILE[1]
     mbarrier.expect(arrival, HALVES * (CONSUMERS * TILE[0] + TILE[1]) * TILE[2] * 2)
     for half in gl.static_range(HALVES):
-        slot, a_item, b_item = stage * HALVES + half, item * a_batched * HALVES + half, item * b_batched * HALVES + half
+        slot, a_item, b_item = stage * HALVES + half, a_place * HALVES + half, b_place * HALVES + half
         for i in gl.static_range(CONSUMERS):
             m = (row * CONSUMERS + i) * TILE[0]
             tma_load(a, [a_item, k, m] if TILE[5] else [a_item, m, k], arrival, ring[0].index(slot * CONSUMERS + i))
@@ -93,7 +115,7 @@ def produce(
     LAST: gl.constexpr = full.shape[0] - 1
     count = turns(work, SPLIT)
     tile, start, _ = assignment(count * 0, work, SPLIT)
-    position = tile_position(tile, work[4], work[5], work[6])
+    position = _position(tile, operands, work)
     # While the previous kernel drains, fetch the first step and throw it away, as it may be out of date.
     # The descriptors and the lines are then in the caches when the real load asks for them.
     _load_stage(operands, ring, gl.to_tensor(LAST), warmed, position, start, TILE)
@@ -108,5 +130,5 @@ def produce(
             _load_stage(operands, ring, stage, full.index(stage), position, step, TILE)
             stage, phase = advance(stage, phase, full.shape[0])
         following = assignment(gl.minimum(turn + 1, count - 1), work, SPLIT)[0]
-        position = tile_position(following, work[4], work[5], work[6])
+        position = _position(following, operands, work)
     mbarrier.wait(warmed, 0)

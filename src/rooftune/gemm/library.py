@@ -1,12 +1,16 @@
-"""`matmul` as a `torch.library` operator, for autograd and `torch.compile`. The plain eager call never comes here."""
+"""`matmul` under autograd, autocast and `torch.compile`. The plain eager call never comes here.
+
+The compiler needs a `torch.library` operator. That takes longer than a small product, so eager calls go around it.
+"""
 
 import ast
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from rooftune.core.arrays import refuse_tangents
+from rooftune.core.arrays import is_traced, refuse_tangents
 from rooftune.core.literals import literal
 from rooftune.core.op import registry
 from rooftune.gemm.activations import BUILT_IN, find
@@ -21,6 +25,11 @@ torch.library.define(
 )
 
 
+def _uncast(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+    with torch._C._DisableAutocast():
+        return registry["gemm"].function(a, b, **options)
+
+
 @torch.library.impl("rooftune::matmul", ["cpu", "cuda"])
 def _run(
     a: Tensor,
@@ -33,8 +42,8 @@ def _run(
     config: Any,
 ) -> Tensor:
     options = {"out_dtype": out_dtype, "activation": activation, "alpha": alpha, "precision": precision}
-    with torch.no_grad(), torch.autocast(a.device.type, enabled=False):
-        return registry["gemm"].function(a, b, bias=bias, config=config and ast.literal_eval(config), **options)
+    with torch.set_grad_enabled(False):
+        return _uncast(a, b, bias=bias, config=config and ast.literal_eval(config), **options)
 
 
 @torch.library.register_fake("rooftune::matmul")
@@ -47,35 +56,60 @@ def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.save_for_backward(a, b, bias)
 
 
+def _like(operand: Tensor, gradient: Tensor, matrices: Tensor) -> Tensor:
+    """A gradient summed over the axes along which an operand's `matrices` were broadcast."""
+    if gradient.shape == matrices.shape and operand is matrices:
+        return gradient
+    return gradient.sum_to_size(matrices.shape).reshape(operand.shape)
+
+
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
-    a, b, bias = ctx.saved_tensors
+    (a, b, bias), traced = ctx.saved_tensors, is_traced(gradient)
 
     def multiply(x: Tensor, y: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
-        return torch.ops.rooftune.matmul(x, y, bias, out_dtype, None, ctx.alpha, ctx.precision, None)
+        if traced:
+            return torch.ops.rooftune.matmul(x, y, bias, out_dtype, None, ctx.alpha, ctx.precision, None)
+        return _uncast(x, y, bias=bias, out_dtype=out_dtype, alpha=ctx.alpha, precision=ctx.precision)
 
     if activation := find(ctx.activation):
         (gradient,) = torch.func.vjp(activation.in_pytorch, multiply(a, b, bias, gradient.dtype))[1](gradient)
     for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if ctx.needs_input_grad[2] else None
     # The gradient of a wider result may be beyond float16's range.
     working = torch.float32 if a.dtype == torch.float16 and gradient.dtype != a.dtype else a.dtype
-    gradient, a, b = gradient.to(working), a.to(working), b.to(working)
+    if not gradient.dtype == a.dtype == working:
+        gradient, a, b = gradient.to(working), a.to(working), b.to(working)
     left, right = a, b
     if b.ndim == 1:
         gradient, right = gradient.unsqueeze(-1), b.unsqueeze(-1)
     if a.ndim == 1:
         gradient, left = gradient.unsqueeze(-2), a.unsqueeze(0)
-    for_a = multiply(gradient, right.mT).sum_to_size(left.shape).view(a.shape) if ctx.needs_input_grad[0] else None
+    for_a = _like(a, multiply(gradient, right.mT), left) if ctx.needs_input_grad[0] else None
     for_b = None
     if ctx.needs_input_grad[1]:
-        if right.ndim == 2:  # one product sums over the batch too
+        if right.ndim == 2 < gradient.ndim:  # one product sums over the batch too
             left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
         # A weight that is stored transposed gets its gradient that way round, which spares autograd a copy.
         for_b = multiply(gradient.mT, left).mT if right.stride(-1) != 1 else multiply(left.mT, gradient)
-        for_b = for_b.sum_to_size(right.shape).reshape(b.shape)
+        for_b = _like(b, for_b, right)
     return for_a, for_b, for_bias, None, None, None, None, None
 
 
 torch.library.register_autograd("rooftune::matmul", _backward, setup_context=_remember)
+
+
+class Product(torch.autograd.Function):
+    """An eager product with no activation. `facts` starts with the plan of the same call without gradients."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, facts: tuple) -> Tensor:
+        plan, ctx.alpha, ctx.precision, *addresses = facts
+        ctx.activation = None
+        ctx.save_for_backward(a, b, bias)
+        return plan(a, b, None, bias, ctx.alpha, 0, *addresses)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+        return _backward(ctx, *gradients)[:4]
 
 
 def _name(activation: Any) -> str | None:
@@ -131,8 +165,13 @@ def through_library(
         if out is None:
             raise ValueError("beta scales the existing out, and needs one")
         bias = beta * out.to(torch.promote_types(out.dtype, torch.float32)) + (0 if bias is None else bias)
-    (fused, apart), text = _divide(activation, tracked), literal(config) if config else None
-    result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, fused, alpha * 1.0, precision, text)
+    fused, apart = _divide(activation, tracked)
+    if is_traced(a) or forward_ad._current_level >= 0 or (tracked and fused):
+        text = literal(config) if config else None
+        result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, fused, alpha * 1.0, precision, text)
+    else:
+        options = {"out_dtype": out_dtype, "alpha": alpha, "precision": precision, "config": config}
+        result = _uncast(a, b, bias=bias, activation=fused, **options)
     result = apart(result) if apart else result
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise ValueError("out must have the result's shape and type")

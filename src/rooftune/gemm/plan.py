@@ -21,9 +21,8 @@ from rooftune.gemm.space import hopper_consumers, prepared, schedule
 Product = Callable[[int, int, int, int, float, float], None]
 """Takes the addresses of a, b, c and the bias, then alpha and beta."""
 
-_SHORT_LINES, _LONG_LINES = (8, 2048, 4, 16), (16, 8192, 16, 16)
-"""How float32 is split, for K up to 1024 and beyond: a program's warps, the elements that it holds at once, and its
-lines where they run along memory and where they run across it."""
+_LINES_ACROSS, _MOST_HELD = 16, 32768
+"""A program that splits float32 takes this many lines where they run across memory, and holds this many values."""
 
 
 def _count(problem: Problem, x: Operand) -> int:
@@ -48,21 +47,33 @@ def _realign_launch(problem: Problem, gpu: Gpu, source: Operand, target: Operand
 
 def _split_launch(problem: Problem, gpu: Gpu, halves: Problem) -> Launch:
     programs, views, forms, blocks = [], [], [], []
-    warps, elements, along, across = _SHORT_LINES if problem.k <= 1024 else _LONG_LINES
+    longest = triton.next_power_of_2(problem.k)
+    narrow = any(form_of(x, 4)[0] < 4 for x in (problem.a, problem.b))  # each load is then code and an address
+    held = min(_MOST_HELD >> narrow, _LINES_ACROSS * longest)
+    warps = min(16, held // 1024)
     for source, target in ((problem.a, halves.a), (problem.b.T, halves.b.T)):
-        form = form_of(source, 4)
-        to = (form[0], "columns" if target.column_major else "rows")
-        lines = across if source.column_major else along
-        programs.append(_count(problem, source) * -(-source.rows // lines))
-        views.append(
-            (view_of(source, problem.batch, form), view_of(target._replace(batch_strides=(target.plane,)), (1,), to))
-        )
+        form, depth = form_of(source, 4), min(longest, held // (_LINES_ACROSS if source.column_major else 1))
+        # Values that are written as they were read need no exchange between the lanes.
+        to, per_lane = ((8, "rows"), 8) if source.column_major else ((form[0], "rows"), 4)
+        target = target._replace(columns=-(-problem.k // to[0]) * to[0], batch_strides=(target.plane,))
+        pieces = held // (32 * warps * per_lane)
+        programs.append(_count(problem, source) * -(-source.rows // (held // depth)))
+        views.append((view_of(source, problem.batch, form), view_of(target, (1,), to)))
         forms.append((form, to))
-        blocks.append((lines, min(elements // lines, 256) if problem.k <= 256 else elements // lines))
+        blocks.append((held // depth, depth // pieces, pieces, depth >= problem.k))
     pointers = [Pointer(torch.float32, x.aligned) for x in (problem.a, problem.b)]
     pointers += [Pointer(torch.float16)] * 2 + [Pointer(torch.float32)] * 2
-    fixed = programs[0], *views, forms[0][0], forms[1][0], forms[0][1], forms[1][1], *blocks, gpu.hopper
-    return bind(split_operands, gpu, sum(programs), pointers, *fixed, num_warps=warps, launch_pdl=gpu.hopper)
+    fixed = programs[1], *views, forms[0][0], forms[1][0], forms[0][1], forms[1][1], *blocks, gpu.hopper
+    return bind(
+        split_operands,
+        gpu,
+        sum(programs),
+        pointers,
+        *fixed,
+        num_warps=warps,
+        maxnreg=80 if warps <= 8 else 128,
+        launch_pdl=gpu.hopper,
+    )
 
 
 def _second_try(problem: Problem, gpu: Gpu, config: Config) -> Launch:
@@ -83,7 +94,7 @@ def _second_try(problem: Problem, gpu: Gpu, config: Config) -> Launch:
 def product(problem: Problem, gpu: Gpu, config: Config) -> Product:
     inner, plan = prepared(problem, config["operands"]), schedule(config, problem)
     if config["method"] == "hopper":
-        from rooftune.gemm.hopper import hopper_launch
+        from rooftune.gemm.hopper_launch import hopper_launch
 
         multiply = hopper_launch(inner, gpu, config)
     else:

@@ -7,35 +7,69 @@ from typing import Any
 from rooftune.core.space import ConfigError
 from rooftune.gemm.model import microseconds
 from rooftune.gemm.problem import Problem
-from rooftune.gemm.space import CONSTRAINTS, SPACE, Values, gpu_for, schedule, shared_bytes, tma_can_load
+from rooftune.gemm.space import (
+    CONSTRAINTS,
+    SPACE,
+    Values,
+    gpu_for,
+    is_vector,
+    schedule,
+    shared_bytes,
+    tma_can_load,
+)
 
 MOST_DEFAULT_PARTIAL_BYTES = 9 << 20
 """Only a tuned or given config may take more."""
 
-_HOPPER = [(128, 256, 64), (128, 128, 64), (64, 256, 64), (128, 64, 128), (64, 128, 128), (64, 64, 128), (64, 64, 64)]
+_HOPPER = [(128, 256, 64), (192, 128, 64), (128, 128, 64), (64, 256, 64), (192, 64, 64), (128, 64, 128)]
+_HOPPER += [(64, 128, 128), (64, 64, 128), (64, 64, 64)]
 _HOPPER_HALVES = [(128, 128, 64), (64, 128, 64), (64, 64, 64)]
-_PORTABLE_HALF = [(128, 256, 32), (128, 128, 64), (128, 128, 32), (64, 128, 32), (64, 64, 64), (64, 64, 16)]
+_PORTABLE_HALF = [
+    (128, 256, 32),
+    (128, 128, 64),
+    (128, 128, 32),
+    (64, 128, 32),
+    (64, 64, 128),
+    (64, 64, 64),
+    (64, 64, 16),
+]
 _PORTABLE_HALF += [(32, 32, 128), (32, 32, 32), (16, 16, 256), (16, 16, 32)]
 _PORTABLE_HALF += [(16, 64, 128), (64, 16, 128), (16, 64, 32), (64, 16, 32)]
 _PORTABLE_HALVES = [(128, 64, 32), (64, 64, 32)]
-_PORTABLE_WIDE = [(64, 64, 16), (32, 32, 32), (16, 16, 64), (16, 64, 32), (64, 16, 32)]
-_PORTABLE_FLOAT32 = [(128, 128, 16), (128, 64, 16)]
+_PORTABLE_WIDE = [(64, 64, 16), (32, 32, 32), (16, 16, 64), (16, 64, 32), (64, 16, 32), (128, 64, 16), (32, 64, 32)]
+_PORTABLE_FLOAT32 = [(128, 128, 16)]
+_VECTORS = [(1, 16, 256), (1, 64, 64), (16, 1, 256), (64, 1, 64), (1, 1, 4096)]
+
+
+def _ways(problem: Problem, asked: bool) -> list[tuple[str, str, list[tuple[int, int, int]]]]:
+    """Each method with its kind of operands and the tiles that are worth a look, or that may be `asked` for."""
+    if problem.dtype.itemsize == 2:
+        operands = "in place" if tma_can_load(problem) else "realigned"
+        return [
+            ("hopper", operands, _HOPPER),
+            ("portable", "in place", _PORTABLE_HALF + _VECTORS),
+        ]
+    return [
+        ("hopper", "halves", _HOPPER_HALVES),
+        ("portable", "halves", _PORTABLE_HALVES * (not gpu_for(problem).hopper or asked)),
+        ("portable", "widened", _PORTABLE_WIDE * gpu_for(problem).fast_float64),
+        ("portable", "in place", _PORTABLE_WIDE + _PORTABLE_FLOAT32 * (problem.dtype.itemsize == 4) + _VECTORS),
+    ]
+
+
+def _suits(side: int, size: int, least: int) -> bool:
+    return size <= 4 if side == 1 else side <= max(least, 2 * size)
 
 
 def _tiles(problem: Problem, given: Values) -> Iterator[dict[str, Any]]:
     """A few tiles for each way to the result, each with as many stages as pay, and no split."""
-    operands = "in place" if tma_can_load(problem) else "realigned"
-    ways = [("hopper", operands, _HOPPER), ("portable", "in place", _PORTABLE_HALF)]
-    if problem.dtype.itemsize > 2:
-        ways = [("hopper", "halves", _HOPPER_HALVES), ("portable", "halves", _PORTABLE_HALVES)]
-        ways.append(("portable", "in place", _PORTABLE_WIDE + _PORTABLE_FLOAT32 * (problem.dtype.itemsize == 4)))
-    for method, operands, tiles in ways:
-        least = 64 if method == "hopper" else 16
+    for method, operands, tiles in _ways(problem, bool(given)):
+        least = 16 if method == "portable" else 64
         for m, n, k in tiles:
-            if given or (m <= max(least, 2 * problem.m) and n <= max(least, 2 * problem.n)):
+            if given or (_suits(m, problem.m, least) and _suits(n, problem.n, least)):
                 config: dict[str, Any] = {"method": method, "operands": operands, "block_m": m, "block_n": n}
                 config |= {"block_k": k, "stages": 2, "split": 1, "group": 16 if n > m else 8, **given}
-                for stages in (8, 6, 5, 4, 3) if config["method"] == "hopper" else (4, 3):
+                for stages in (8, 6, 5, 4, 3) if config["method"] == "hopper" else () if is_vector(config) else (4, 3):
                     if shared_bytes(config | {"stages": stages}, problem) <= gpu_for(problem).shared_bytes:
                         config["stages"] = given.get("stages", stages)
                         break

@@ -15,12 +15,12 @@ Test = Callable[[Values, Problem], bool]
 
 SPACE: dict[str, list] = {
     "method": ["hopper", "portable"],
-    "operands": ["in place", "realigned", "halves"],
-    "block_m": [16, 32, 64, 128, 256],
-    "block_n": [16, 32, 64, 128, 256],
-    "block_k": [16, 32, 64, 128, 256],
+    "operands": ["in place", "realigned", "halves", "widened"],
+    "block_m": [1, 16, 32, 64, 128, 192, 256],
+    "block_n": [1, 16, 32, 64, 128, 256],
+    "block_k": [16, 32, 64, 128, 256, 4096],
     "stages": [2, 3, 4, 5, 6, 8],
-    "split": [1, 2, 3, 4, 6, 8, 12, 16, 32, 64],
+    "split": [1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128],
     "group": [4, 8, 16],
 }
 
@@ -31,6 +31,14 @@ LEAST_K_FOR_HALVES = 128
 def gpu_for(problem: Problem) -> Gpu:
     """A call on the CPU ignores its config, but refuses the same ones as on the reference card."""
     return problem.gpu or H100
+
+
+def is_vector(config: Values) -> bool:
+    return min(config["block_m"], config["block_n"]) == 1
+
+
+def in_float64(config: Values, problem: Problem) -> bool:
+    return problem.dtype == torch.float64 or config["operands"] == "widened"
 
 
 def is_misaligned(x: Operand) -> bool:
@@ -45,7 +53,9 @@ def is_misaligned(x: Operand) -> bool:
 def prepared(problem: Problem, operands: str) -> Problem:
     """The problem as the product kernel sees it, after any copies."""
     if operands == "halves":
-        return problem._replace(a=problem.a.padded(), b=problem.b.padded(), halved=True)
+        # Both run along K, whatever the originals do, so that the split writes whole cache lines.
+        a, b = (x._replace(row_stride=2 * x.columns, column_stride=1).padded() for x in (problem.a, problem.b.T))
+        return problem._replace(a=a, b=b.T, halved=True)
     if operands == "realigned":
         a, b = (x.padded() if is_misaligned(x) else x for x in (problem.a, problem.b))
         return problem._replace(a=a, b=b)
@@ -82,29 +92,43 @@ def schedule(config: Values, problem: Problem) -> Schedule:
 
 
 def hopper_consumers(config: Values) -> int:
-    return min(2, config["block_m"] // 64)
+    return {128: 2, 192: 3, 256: 2}.get(config["block_m"], 1)
 
 
 def store_columns(config: Values, problem: Problem) -> int:
-    """The Hopper kernel writes in strips of 8 KiB: 128 bytes of 64 rows, one period of the swizzle."""
-    return 8192 // max(64, config["block_m"] // 2) // problem.out_dtype.itemsize
+    """The Hopper kernel writes in strips of 128 bytes, one period of the swizzle, where the ring leaves room."""
+    return (64 if config["block_m"] == 256 else 128) // problem.out_dtype.itemsize
+
+
+def slice_of(config: Values, problem: Problem) -> tuple[int, int, int] | None:
+    """In the portable kernel, each program of a split tile sums a slice of it. Halves are judged by whole tiles.
+
+    This gives the parts, rounded up to a power of two, and a slice's rows and columns.
+    """
+    cells, parts = config["block_m"] * config["block_n"], 1 << (config["split"] - 1).bit_length()
+    if config["method"] == "hopper" or config["operands"] == "halves" or parts == 1:
+        return None
+    size = min(cells, max(cells, 2048) // parts)
+    return parts, max(1, size // config["block_n"]), min(size, config["block_n"])
 
 
 def _accumulator_words(config: Values, problem: Problem) -> int:
-    copies = 3 if config["operands"] == "halves" else problem.accumulator.itemsize // 4
+    copies = {"halves": 3, "widened": 2}.get(config["operands"], problem.accumulator.itemsize // 4)
+    if is_vector(config):
+        return config["block_m"] * config["block_n"] * config["block_k"] * copies
     return config["block_m"] * config["block_n"] * copies
 
 
 def portable_warps(config: Values, problem: Problem) -> int:
-    return 8 if _accumulator_words(config, problem) >= 128 * 128 else 4
+    return 8 if _accumulator_words(config, problem) >= 128 * 128 * (1 + in_float64(config, problem)) else 4
 
 
 def shared_bytes(config: Values, problem: Problem) -> int:
     ring = config["stages"] * (config["block_m"] + config["block_n"]) * config["block_k"] * problem.dtype.itemsize
     if config["method"] == "portable":
-        return ring
-    strips = 1 if store_columns(config, problem) >= config["block_n"] else 2
-    return ring + hopper_consumers(config) * strips * 8192 + 2048
+        return 4096 if is_vector(config) else ring
+    staged = config["block_m"] * min(2 * store_columns(config, problem), config["block_n"])
+    return ring + staged * problem.out_dtype.itemsize + 2048
 
 
 def tma_can_load(problem: Problem) -> bool:
@@ -126,7 +150,7 @@ def tma_can_store(problem: Problem) -> bool:
 def _split_is_sound(config: Values, problem: Problem) -> bool:
     plan = schedule(config, problem)
     shared = plan.tiles - plan.whole
-    counters = shared * (2 if config["method"] == "hopper" else 1)
+    counters = shared * (max(2, hopper_consumers(config)) if config["method"] == "hopper" else 1)
     return (
         4 * counters <= COUNTER_BYTES
         and plan.partial_bytes <= MOST_PARTIAL_BYTES
@@ -145,6 +169,24 @@ def _when(name: str, value: Any, test: Test) -> Test:
     return lambda config, problem: config[name] != value or test(config, problem)
 
 
+def _fits_in_registers(config: Values, problem: Problem) -> bool:
+    words, halved = _accumulator_words(config, problem), config["operands"] == "halves"
+    if halved and max(config["block_m"], config["block_n"]) > 128:
+        return False
+    if config["method"] == "hopper":
+        consumers = hopper_consumers(config)
+        return words // (128 * consumers) <= (96 if consumers == 3 else 192 if halved else 128)
+    if is_vector(config):
+        return words <= 64 * 128
+    return (
+        words <= (3 if halved else 2 if problem.dtype.itemsize == 2 or in_float64(config, problem) else 1) * 128 * 128
+    )
+
+
+def _at_default_precision(config: Values, problem: Problem) -> bool:
+    return (problem.dtype, problem.precision) == (torch.float32, None)
+
+
 def _on_half_cores(config: Values, problem: Problem) -> bool:
     return problem.dtype.itemsize == 2 or config["operands"] == "halves"
 
@@ -155,15 +197,23 @@ CONSTRAINTS: dict[str, Test] = {
     f"halves are for float32 at the default precision, and keep its accuracy from K = {LEAST_K_FOR_HALVES} on": _when(
         "operands",
         "halves",
-        lambda _, problem: (
-            (problem.dtype, problem.precision) == (torch.float32, None) and problem.k >= LEAST_K_FOR_HALVES
-        ),
+        lambda config, problem: _at_default_precision(config, problem) and problem.k >= LEAST_K_FOR_HALVES,
+    ),
+    "only float32 at the default precision is widened": _when("operands", "widened", _at_default_precision),
+    "a tile of one row or column uses no tensor cores, and reads its operands in place": lambda config, _: (
+        not is_vector(config) or (config["operands"], config["stages"]) == ("in place", 2)
+    ),
+    "a step of 4096 is for dot products, with a tile of one element": _when(
+        "block_k", 4096, lambda config, _: config["block_m"] == config["block_n"] == 1
+    ),
+    "192 rows are for three consumers of the hopper method": _when(
+        "block_m", 192, lambda config, _: config["method"] == "hopper"
     ),
     "only half-precision operands with misaligned rows are realigned": _when(
         "operands", "realigned", lambda _, p: p.dtype.itemsize == 2 and (is_misaligned(p.a) or is_misaligned(p.b))
     ),
     "a copy of the operands needs one batch stride, and sizes from 1 to 2^30": lambda config, problem: (
-        config["operands"] == "in place"
+        config["operands"] in ("in place", "widened")
         or (
             len(problem.batch) == 1 and all(0 < n < 1 << 30 for n in (problem.batches, problem.m, problem.n, problem.k))
         )
@@ -180,15 +230,10 @@ CONSTRAINTS: dict[str, Test] = {
     "TMA needs rows that start on 16 bytes, one batch stride and no empty dimension": _when(
         "method", "hopper", lambda config, problem: tma_can_load(prepared(problem, config["operands"]))
     ),
-    "the accumulators would not fit in registers": lambda config, problem: (
-        _accumulator_words(config, problem)
-        <= (
-            128 * 256 if problem.dtype.itemsize == 2 else 128 * 128 if config["operands"] != "halves" else 3 * 128 * 128
-        )
-        and (config["operands"] != "halves" or max(config["block_m"], config["block_n"]) <= 128)
-    ),
+    "the accumulators would not fit in registers": _fits_in_registers,
     "without half-precision tensor cores, a step deeper than 32 spills its operands": lambda config, problem: (
         _on_half_cores(config, problem)
+        or is_vector(config)
         or config["block_k"] <= 32
         or config["block_m"] * config["block_n"] <= 1024 >= 8 * config["block_k"]
     ),

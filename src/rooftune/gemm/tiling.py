@@ -26,22 +26,55 @@ def sum_parts(
     mine: tl.tensor,
     parts: tl.tensor,
     counter: tl.tensor,
-    WARPS: tl.constexpr,
+    staggered: tl.tensor,
 ) -> tl.tuple:
     """Hand in one part of a tile. The last to do so gets the sum, and True.
 
     `slots` points to the first part's elements. Nobody waits, so no order of scheduling can deadlock. The parts are
-    added in their own order whoever comes last, so the bits never vary.
+    added in their own order whoever comes last, so the bits never vary. Where they are `staggered`, the first is often
+    finished last, and then need not leave its registers.
     """
-    tl.store(slots + mine * pitch, total)
-    tl.debug_barrier()
-    last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1
+    last = False
+    if staggered & (mine == 0):
+        last = tl.atomic_add(counter, 0, sem="acquire") == parts - 1
+    if not last:
+        tl.store(slots + mine * pitch, total)
+        tl.debug_barrier()
+        last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1
+        if last and mine != 0:
+            total = tl.load(slots)
     if last:
         tl.store(counter, 0)
-        total = tl.load(slots, cache_modifier=".cg")
-        AT_ONCE: tl.constexpr = max(1, min(8, 2048 * WARPS // total.numel))  # loads in flight, as registers allow
-        for first in range(1, parts, AT_ONCE):
-            for i in tl.static_range(AT_ONCE):
-                part = tl.minimum(first + i, parts - 1)
-                total += tl.where(first + i < parts, tl.load(slots + part * pitch, cache_modifier=".cg"), 0.0)
+        for part in range(1, parts):
+            total += tl.load(slots + part * pitch)
     return total, last
+
+
+_GAVE_UP, _LEFT = tl.constexpr(1 << 10), tl.constexpr(1 << 11)
+"""A counter of `meet` holds the programs that have come, a flag, and the programs that have left."""
+
+
+@triton.jit
+def meet(counter: tl.tensor, mine: tl.tensor, parts: tl.tensor, patience: tl.tensor) -> tl.tuple:
+    """Wait until a tile's parts are all stored. Returns the first slice that this program must sum, and its stride.
+
+    The others may not be running yet, so the wait ends after `patience` looks, for all at once. Then the last program
+    to come sums every slice. Call `leave` afterwards.
+    """
+    tl.debug_barrier()
+    seen = tl.atomic_add(counter, 1, sem="acq_rel") + 1
+    last = seen % _GAVE_UP == parts
+    while seen % _LEFT < parts:
+        patience -= 1
+        if patience < 0:
+            tl.atomic_cas(counter, seen, seen + _GAVE_UP, sem="relaxed")
+        seen = tl.atomic_add(counter, 0, sem="acquire")
+    together = seen % _LEFT == parts
+    return tl.where(together, mine, tl.where(last, 0, 1 << 30)), tl.where(together, parts, 1)
+
+
+@triton.jit
+def leave(counter: tl.tensor, parts: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+    """Returns a mask for `counter`, which the last to leave must set to zero. One lane asks, so that no other waits."""
+    lane = tl.arange(0, 32 * WARPS)
+    return (tl.atomic_add(counter + lane, _LEFT, lane == 0, sem="relaxed") // _LEFT == parts - 1) & (lane == 0)

@@ -58,7 +58,7 @@ def error_in_trial(problem: Problem, config: Config, matmul: Callable[..., torch
 
 def is_trusted(problem: Problem, config: Config, matmul: Callable[..., torch.Tensor]) -> bool:
     gpu = problem.gpu
-    if gpu is None or config["method"] != "hopper" or trust.proven(gpu):
+    if gpu is None or config["method"] == "portable" or trust.proven(gpu):
         return True
     layouts = tuple((x.column_major, x.vector(problem.dtype.itemsize)) for x in (problem.a, problem.b, problem.c))
     epilogue = problem.bias_dtype, problem.activation, problem.scaled, problem.accumulating
