@@ -64,7 +64,7 @@ class _Language(types.ModuleType):
     def zeros(self, shape, dtype, layout):
         return tl.zeros(shape, dtype)
 
-    def full(self, shape, value, dtype, layout):
+    def full(self, shape, value, dtype, layout=None):
         return tl.full(shape, value, dtype)
 
     def convert_layout(self, value, layout):
@@ -86,13 +86,13 @@ def install():
     language, jit = _Language("gl"), gluon.jit
     gluon.jit = triton.jit
     try:
-        from rooftune.nufft import halves, tile_interpolate, tile_parts, tile_spread, tiles
+        from rooftune.nufft import circulant, halves, tile_interpolate, tile_parts, tile_spread, tiles
     finally:
         gluon.jit = jit
     tl.block_type.layout = None
     normalise = triton.runtime.jit._normalize_ty  # the interpreter knows a constexpr by the text "tl.constexpr"
     triton.runtime.jit._normalize_ty = lambda kind: normalise(tl.constexpr if kind == "gl.constexpr" else kind)
-    for module in (halves, tile_parts, tile_spread, tile_interpolate):
+    for module in (halves, tile_parts, tile_spread, tile_interpolate, circulant):
         module.gl, module.tl = language, tl
     halves.mma_v2 = lambda a, b, total: _tensor(_data(a) @ _data(b) + _data(total), total.dtype)
     bind = tiles.bind

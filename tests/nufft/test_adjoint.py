@@ -10,7 +10,7 @@ from nufft_support import HAS_GPU, Planned, uniform, worst_case_error
 from support import relative_error
 
 from rooftune import nufft
-from rooftune.nufft import pairs, pipeline, sorting
+from rooftune.nufft import pipeline, sorting
 
 C64, C128 = torch.complex64, torch.complex128
 every_type = pytest.mark.parametrize("kind", [1, 2, 3])
@@ -59,14 +59,31 @@ def test_the_points_are_sorted_once_and_more_transforms_share_the_window(kernels
 
 
 @pytest.fixture
-def pairing(monkeypatch):
-    monkeypatch.setattr(pairs, "worthwhile", lambda stage: True)
+def proven(monkeypatch):
+    """Kernels for real values are used only where no trial is needed."""
+    monkeypatch.setattr(pipeline.trust, "proven", lambda gpu: True)
+
+
+@pytest.mark.parametrize("dtype", [C64, C128])
+def test_the_adjoint_of_a_plan_that_left_its_points_unsorted_sorts_them_once(kernels, proven, monkeypatch, dtype):
+    default = pipeline.rule.default
+    monkeypatch.setattr(pipeline.rule, "default", lambda problem, given: default(problem, given | {"method": "tiles"}))
+    case, moved = (Planned(2, (300,), 200, dtype, eps=1e-4) for _ in range(2))
+    assert not case.plan.config["sort"]
+    for points in (case, moved):
+        case.plan.setpts(*points.points)
+        modes, values = case.random(), case.random(adjoint=True)
+        back = case.plan.execute_adjoint(values)
+        assert case.plan._placement().target._sorted.config["sort"]
+        assert relative_error(back, points.exact(values, adjoint=True)) <= 2e-4
+        gap = torch.vdot(back, modes) - torch.vdot(values, case.plan.execute(modes))
+        assert abs(gap) <= 1e-6 * back.norm() * modes.norm()
 
 
 @every_type
 @pytest.mark.parametrize("adjoint", [False, True])
 @pytest.mark.parametrize(("dtype", "eps", "sizes"), [(C64, 1e-6, [1e-25, 1e25, 1]), (C128, 1e-5, [1e200, 1e-200, 1])])
-def test_real_values_each_keep_their_own_accuracy(options, pairing, kind, adjoint, dtype, eps, sizes):
+def test_real_values_each_keep_their_own_accuracy(options, proven, kind, adjoint, dtype, eps, sizes):
     case = Planned(kind, (8, 9), 50, dtype, eps=eps, **options)
     run, data = case.plan.execute_adjoint if adjoint else case.plan.execute, case.random(3, adjoint=adjoint)
     sizes = torch.tensor(sizes, dtype=torch.float64)[:, None]
@@ -83,7 +100,7 @@ def test_real_values_each_keep_their_own_accuracy(options, pairing, kind, adjoin
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", [1, 2])
 @pytest.mark.parametrize("odd", [0.0, math.nan, math.inf])
-def test_a_real_transform_does_not_leak_into_its_partner(options, pairing, kind, odd):
+def test_a_real_transform_does_not_leak_into_the_next(options, proven, kind, odd):
     case = Planned(kind, (16,), 40, eps=1e-4, **options)
     data = case.random(2).real.clone()
     data[0] = 0
@@ -93,14 +110,14 @@ def test_a_real_transform_does_not_leak_into_its_partner(options, pairing, kind,
     assert not (result[0].isfinite() if odd else result[0]).any()
 
 
-def test_pairs_take_half_the_passes_over_the_points(kernels, pairing, monkeypatch):
+def test_real_values_reach_the_kernels_as_one_part(kernels, proven, monkeypatch):
     case, passes = Planned(1, (16,), 40, eps=1e-2), []
     transfer = pipeline.Stage.transfer
     monkeypatch.setattr(
         pipeline.Stage, "transfer", lambda *facts, **more: passes.append(facts[3]) or transfer(*facts, **more)
     )
     case.plan.execute_adjoint(case.plan.execute(case.random(4).real), real=True)
-    assert passes == [2, 2]
+    assert passes == [1, 1]
 
 
 def test_one_call_functions_take_and_give_real_values(options):
@@ -143,7 +160,7 @@ def test_sets_of_points_may_share_their_targets_and_write_over_their_data(option
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda plan, x: plan.execute_adjoint(x[0].cfloat()), r"data must have shape \(1, 8\)"),
+        (lambda plan, x: plan.execute_adjoint(x[0].cfloat()), r"data must have shape \(8,\)"),
         (lambda plan, x: plan.execute(x.double()), "data is float64"),
         (lambda plan, x: plan.execute(x, torch.empty(3, 8)), "real=True asks for its real part"),
         (lambda plan, x: plan.setpts(x) or plan.execute(x[:2]), "a first axis for the 3 sets"),

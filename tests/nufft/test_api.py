@@ -193,7 +193,7 @@ X, C = torch.zeros(5), torch.zeros(5, dtype=C64)
         (lambda: nufft.Plan(3, 1).setpts(X), TypeError, "needs s"),
         (lambda: nufft.nufft1d1(X.double(), C, 8), TypeError, "x is float64, and complex64 needs float32"),
         (lambda: nufft.nufft2d1(X, X[:4], C, (8, 8)), TypeError, "y must have the shape of x"),
-        (lambda: nufft.nufft1d1(X, C[:4], 8), TypeError, r"data must have shape \(1, 5\)"),
+        (lambda: nufft.nufft1d1(X, C[:4], 8), TypeError, r"data must have shape \(5,\), with any batch axes in front"),
         (lambda: nufft.nufft1d1(X, C), ValueError, "n_modes or out"),
         (lambda: nufft.nufft1d2(X, C, out=C[:4]), TypeError, r"out must have shape \(5,\)"),
         (lambda: nufft.nufft1d1(X, [1j] * 5, 8), TypeError, "data must be a"),
@@ -256,3 +256,18 @@ def test_a_tuned_config_is_taken_at_once_unless_the_coordinates_have_changed(ker
         x[[3, 4]] = x[[4, 3]]
     plan.take_tuned_config()
     assert (plan.config == tuned) != changed
+
+
+def test_explain_describes_the_config_that_a_plan_was_given(tmp_path):
+    pytest.importorskip("triton")
+    printed = run_script(
+        tmp_path,
+        """
+        import torch, rooftune
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+        plan = rooftune.nufft.Plan(1, 40, eps=1e-2, config={"method": "points", "precision": "float64"})
+        plan.setpts(torch.rand(99, device=device))
+        print(rooftune.explain(plan, torch.ones(99, device=device)).config["precision"])
+        """,
+    )
+    assert printed.split() == ["float64"]

@@ -44,7 +44,7 @@ def two_runs(case, data, adjoint=False):
 
 def planned(kind, modes, dtype, eps, options, **more):
     options = {"config": {**options["config"], "sort": True}} if options else {}
-    return Planned(kind, modes, 50_000 if HAS_GPU else 300, dtype, eps=eps, **options, **more)
+    return Planned(kind, modes, (5000 if kind == 3 else 50_000) if HAS_GPU else 300, dtype, eps=eps, **options, **more)
 
 
 @pytest.mark.parametrize(

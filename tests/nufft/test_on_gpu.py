@@ -1,5 +1,6 @@
 """Streams, threads, graphs, memory and other libraries' arrays."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,8 @@ from support import delay, relative_error
 
 import rooftune
 from rooftune import nufft
+from rooftune.core.op import registry
+from rooftune.nufft import rule
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("device")]
 every_type = pytest.mark.parametrize("kind", [1, 2, 3])
@@ -99,6 +102,33 @@ def test_the_first_execute_inside_graph_capture(kind):
         assert_close(result, expected())
 
 
+def test_a_graph_sees_new_points_after_the_plans_config_has_changed(monkeypatch):
+    (old, new), graph = (Planned(2, (30, 34), 5000) for _ in range(2)), torch.cuda.CUDAGraph()
+    modes = old.random()
+    with torch.cuda.graph(graph):
+        result = old.plan.execute(modes)
+    other = {"tiles": "points", "points": "tiles"}[old.plan.config["method"]]
+    monkeypatch.setattr(registry["nufft"], "default", lambda problem: rule.default(problem, {"method": other}))
+    rooftune.clear_cache()
+    old.plan.setpts(*new.points)
+    graph.replay()
+    assert_close(result, new.exact(modes))
+
+
+def test_a_plan_outlives_the_cupy_streams_that_it_ran_on():
+    cupy = pytest.importorskip("cupy")
+    case = Planned(2, (30, 34), 5000)
+    modes = case.random()
+    for _ in range(3):
+        torch.cuda.synchronize()
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            case.plan.setpts(*map(cupy.asarray, case.points))
+            watch = weakref.ref(stream)
+        del stream
+        assert watch() is not None
+        assert_close(case.plan.execute(modes), case.exact(modes))
+
+
 @pytest.mark.parametrize("one_call", [False, True])
 def test_moving_points_inside_a_graph(one_call):
     points, data, modes, _ = random_problem(1, (26, 50), 5000)
@@ -136,6 +166,14 @@ def test_what_cannot_be_captured_is_refused():
             nufft.Plan(1, 8)
         with pytest.raises(RuntimeError, match="type 3 setpts cannot be captured"):
             plan.setpts(x, s=x)
+
+
+def test_compiled_calls_with_cuda_graphs_follow_new_points_and_values():
+    points, data, modes, _ = random_problem(1, (30, 34), 5000)
+    compiled = torch.compile(lambda x, y, c: nufft.nufft2d1(x + 0, y, 2 * c, modes) / 2, mode="reduce-overhead")
+    for _ in range(4):
+        points[0].uniform_(-3, 3)
+        assert_close(compiled(*points, data.normal_()), transform(1, points, data, modes)[1])
 
 
 def test_cupy_arrays_and_anything_with_the_array_interface():

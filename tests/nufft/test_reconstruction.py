@@ -11,6 +11,7 @@ from nufft_support import Planned, matrix, mode_grid
 from support import relative_error
 
 from rooftune import nufft
+from rooftune.core.gpu import H100
 from rooftune.core.op import registry
 from rooftune.measure.accuracy import Judge
 from rooftune.measure.checker import run_checks
@@ -28,10 +29,18 @@ def exact_normal(case, weights, data):
 
 @pytest.mark.parametrize(
     ("kind", "modes", "dtype", "eps", "isign", "modeord"),
-    [(1, (21,), C128, 1e-12, 1, 1), (2, (6, 9), C64, 1e-6, -1, 0), (2, (3, 1, 4), C64, 1e-2, 1, 1)],
+    [
+        (1, (21,), C128, 1e-12, 1, 1),
+        (2, (6, 9), C64, 1e-6, -1, 0),
+        (2, (3, 1, 4), C64, 1e-2, 1, 1),
+        (2, (2, 7, 3), C64, 1e-4, 1, 0),
+        (1, (11, 3, 2), C128, 1e-9, 1, 0),
+    ],
 )
 def test_normal_is_the_product_of_the_transforms(options, monkeypatch, kind, modes, dtype, eps, isign, modeord):
     monkeypatch.setattr(toeplitz, "_CHUNK", 500)
+    if options:
+        monkeypatch.setattr("rooftune.nufft.circulant._CHUNK", 1200)
     case = Planned(kind, modes, 60, dtype, isign, eps=eps, modeord=modeord, **options)
     weights, data = torch.rand(60), torch.randn(2, 3, *modes, dtype=dtype)
     case.points[0].zero_()
@@ -39,6 +48,38 @@ def test_normal_is_the_product_of_the_transforms(options, monkeypatch, kind, mod
     case.plan.setpts(*case.points)
     assert relative_error(weighted(data), exact_normal(case, weights, data)) <= 2 * eps
     assert relative_error(plain(data[0, 0].real), exact_normal(case, 1, data[0, 0].real)) <= 2 * eps
+
+
+def test_a_thin_slab_is_not_padded_many_times_over(monkeypatch):
+    monkeypatch.setattr(toeplitz, "_is_trusted", lambda *facts: True)
+    assert toeplitz._padded_sizes(H100, (1, 2048, 2048), torch.float32) == ((2, 4096, 4096), 0)
+    assert toeplitz._padded_sizes(H100, (256, 256, 176), torch.float32) == ((512, 512, 360), 2)
+
+
+def test_normal_takes_sets_of_points_in_its_kernel(kernels):
+    points, data, plan = torch.rand(2, 2, 30), torch.randn(2, 5, 6, dtype=C64), nufft.Plan(2, (5, 6), eps=1e-3)
+    plan.setpts(*points)
+    both = plan.normal()(data)
+    plan.setpts(*points[:, 1])
+    assert relative_error(both[1], plan.normal()(data[1].T.contiguous().T)) <= 1e-5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [C64, C128])
+@pytest.mark.parametrize(
+    "modes",
+    [(30, 7, 9), (5, 250, 3), (9, 20, 5), (64, 33), (100, 5), (256, 20), (300, 9), (1000, 3), (1100, 2)],
+    ids=str,
+)
+def test_normal_at_each_size_of_its_kernel_and_first_inside_a_graph(device, modes, dtype):
+    eps = 1e-5 if dtype == C64 else 1e-11
+    case, weights = Planned(2, modes, 500, dtype, eps=eps), torch.rand(500)
+    normal, data, graph = case.plan.normal(weights), case.random(3), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = normal(data)
+    data.normal_()
+    graph.replay()
+    assert relative_error(result, exact_normal(case, weights, data)) <= 2 * eps
 
 
 @pytest.mark.parametrize("config", [{"method": "tiles"}, {"method": "points", "sort": True}, {"sort": False}])

@@ -17,7 +17,8 @@ from rooftune.core.declaration import Peer
 from rooftune.core.op import Op
 from rooftune.nufft import cases, peers
 from rooftune.nufft.plan import Plan
-from rooftune.nufft.problem import Shape, frequencies
+from rooftune.nufft.problem import Shape, fft_size, frequencies
+from rooftune.nufft.toeplitz import convolved
 
 Tensor = torch.Tensor
 Settings = Mapping[str, Any]
@@ -60,14 +61,14 @@ def _theirs(job: Job, points: Tensor, transforms: tuple[int, int], settings: Set
     return Pair(setpts, first.execute, second.execute)
 
 
-def _peers(prepare: Callable[..., Any], run: Callable[..., Any]) -> dict[str, Peer]:
-    settings = [
+def _peers(prepare: Callable[..., Any], run: Callable[..., Any], *more: Settings) -> dict[str, Peer]:
+    settings: list[Settings] = [
         {"methods": (spreading, interpolation), "upsampfac": factor}
         for factor in (2.0, 1.25)
         for spreading in (3, 2, 1)
         for interpolation in (1, 2)
     ]
-    return {"cuFINUFFT best": Peer(run, "cufinufft", prepare=prepare, settings=settings, parts=_no_parts)}
+    return {"cuFINUFFT best": Peer(run, "cufinufft", prepare=prepare, settings=[*more, *settings], parts=_no_parts)}
 
 
 def _no_parts(*arguments: Any, prepared: Any) -> dict:
@@ -139,15 +140,18 @@ def _conjugate_gradients(
 ) -> Tensor:
     """The image that the coils' samples give, by weighted least squares."""
     to_modes, normal = prepared
-    residual = (to_modes(weights * samples) * maps.conj()).sum(0)
-    image, direction, size = torch.zeros_like(residual), residual, residual.norm().square()
+    conjugates = maps.conj().resolve_conj()
+    shaped = to_modes(weights * samples).mul_(conjugates).sum(0)
+    direction, residual = shaped.view(-1), shaped.flatten().clone()
+    image, size = torch.zeros_like(residual), torch.vdot(residual, residual)
     for _ in range(job.steps):
-        product = (normal(maps * direction) * maps.conj()).sum(0)
-        step = size / torch.vdot(direction.flatten(), product.flatten()).real
-        image, residual = image + step * direction, residual - step * product
-        last, size = size, residual.norm().square()
-        direction = residual + size / last * direction
-    return image
+        product = normal(maps * shaped).mul_(conjugates).sum(0).view(-1)
+        step = size / torch.vdot(direction, product)
+        image.addcmul_(step, direction)
+        residual.addcmul_(step, product, value=-1)
+        last, size = size, torch.vdot(residual, residual)
+        torch.addcmul(residual, size / last, direction, out=direction)
+    return image.view(job.modes)
 
 
 def _operators(pair: Pair, points: Tensor, weights: Tensor) -> Operators:
@@ -166,7 +170,14 @@ def _prepare_mri(
 def _prepare_their_mri(
     job: Job, points: Tensor, weights: Tensor, maps: Tensor, samples: Tensor, *, config: Settings
 ) -> Operators:
-    return _operators(_theirs(job, points, (len(maps),) * 2, config), points, weights)
+    to_modes, normal = _operators(_theirs(job, points, (len(maps),) * 2, config), points, weights)
+    if not config.get("toeplitz"):
+        return to_modes, normal
+    sizes = tuple(fft_size(2 * size - 1) for size in job.modes)
+    plan = peers.new_plan(1, sizes, 1, job.eps, dtype_name(maps.dtype), points.device, modeord=1, gpu_method=3)
+    plan.setpts(*points)
+    spectrum = torch.fft.fftn(plan.execute(weights.to(maps.dtype)), norm="forward").real.contiguous()
+    return to_modes, lambda modes: convolved(modes[None], spectrum[None])[0]
 
 
 def _mri_reference(job: Job, *arrays: Tensor) -> Tensor:
@@ -187,11 +198,15 @@ def _mri(modes: Shape, count: int, coils: int, eps: float, steps: int) -> tuple:
 _declare(
     "cg",
     _conjugate_gradients,
-    space={"toeplitz": [False, True]},
+    space={"toeplitz": [True, False]},
     prepare=_prepare_mri,
     reference=_mri_reference,
     tolerance=lambda job, *arrays: 10 * job.eps,
-    peers=_peers(_prepare_their_mri, _conjugate_gradients),
+    peers=_peers(
+        _prepare_their_mri,
+        _conjugate_gradients,
+        *({"methods": (3, 1), "upsampfac": factor, "toeplitz": True} for factor in (2.0, 1.25)),
+    ),
     cases={
         "mri-2d": functools.partial(_mri, (256, 256), 655_360, 32, 1e-3, 10),
         "mri-3d": functools.partial(_mri, (256, 256, 176), 6_815_744, 8, 1e-3, 10),

@@ -47,16 +47,16 @@ def _limbs(stage: Stage, precision: str) -> int:
 
 
 def exact_spreading(
-    stage: Stage, config: Config, source: torch.dtype, transforms: int
+    stage: Stage, config: Config, source: torch.dtype, parts: int, transforms: int
 ) -> Callable[[Tensor, Tensor, Sequence[Points], int], None]:
     """A function of the grids' memory, the strengths, the points in order, and the address of the peaks."""
     limbs, size = _limbs(stage, config["precision"]), 2 * stage.grid.cells
-    spread = stage.transfer(config, source, transforms, spread=True, limbs=limbs)
+    spread = stage.transfer(config, source, parts, transforms, spread=True, limbs=limbs)
     factors = [12 * _overlap(stage) * _refinement(stage) ** limb for limb in range(limbs)]
 
     def run(memory: Tensor, strengths: Tensor, points: Sequence[Points], peaks: int) -> None:
-        parts = strengths.view(-1).view(source).view(transforms, -1)
-        bounds = torch.linalg.vector_norm(parts, 1, dim=1, dtype=torch.float64)
+        numbers = strengths.view(-1).view(source).view(transforms, -1)
+        bounds = torch.linalg.vector_norm(numbers, 1, dim=1, dtype=torch.float64)
         powers = (bounds.view(torch.int64) & _EXPONENT_BITS).view(torch.float64)
         rounders = torch.stack([powers * factor for factor in factors], 1)
         grids = rounders.new_zeros(transforms, limbs, size)

@@ -6,8 +6,8 @@
 import ctypes
 import functools
 import math
-import sys
 import threading
+import weakref
 from typing import Any
 
 import torch
@@ -40,6 +40,11 @@ def _check(status: int) -> None:
         raise RuntimeError(f"cuFFT failed with status {status}")
 
 
+def _destroy(handle: ctypes.c_int, index: int) -> None:
+    with torch.cuda.device(index), outside_capture():
+        _library().cufftDestroy(handle)
+
+
 class Fft:
     """A batch of FFTs. Neighbours along the last axis lie `stride` apart, and the arrays `distance` apart."""
 
@@ -56,17 +61,13 @@ class Fft:
         with torch.cuda.device(gpu.index), outside_capture():
             _check(library.cufftCreate(ctypes.byref(handle)))
             self.handle = handle
+            weakref.finalize(self, _destroy, handle, gpu.index).atexit = False
             _check(library.cufftSetAutoAllocation(handle, 0))
             _check(
                 library.cufftMakePlanMany64(handle, len(shape), sizes, *array, *array, kind, batch, ctypes.byref(work))
             )
         self.work_bytes, self.lock, self.stream = work.value, threading.Lock(), 0
         self.execute = library.cufftExecC2C if real == torch.float32 else library.cufftExecZ2Z
-
-    def __del__(self) -> None:
-        if self.handle is not None and not sys.is_finalizing():
-            with torch.cuda.device(self.gpu.index), outside_capture():
-                _library().cufftDestroy(self.handle)
 
     def __call__(self, memory: torch.Tensor, sign: int, offset: int = 0) -> None:
         """Transform the complex numbers from `offset` on in a flat real tensor, with exp(sign·i…) and no scaling."""

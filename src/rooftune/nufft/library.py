@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 
+from rooftune.core.arrays import is_traced
 from rooftune.nufft.arguments import make_problem
 from rooftune.nufft.placement import Placement
 from rooftune.nufft.problem import frequencies
@@ -91,7 +92,6 @@ def _fake_setpts(*arguments: Any) -> Tensor:
     return torch.empty(1, dtype=torch.int64, device="cpu")
 
 
-@torch.library.impl("rooftune::nufft_execute", ["cpu", "cuda"])
 def _execute(ticket: Tensor, data: Tensor, *rest: Any) -> Tensor:
     """`data` is [set of points, transform, item].
 
@@ -102,6 +102,9 @@ def _execute(ticket: Tensor, data: Tensor, *rest: Any) -> Tensor:
     placement = redeem(ticket)
     placement.lent = True
     return placement.target.execute(data, None, adjoint, real)
+
+
+torch.library.impl("rooftune::nufft_execute", ["cpu", "cuda"], _execute)
 
 
 @torch.library.register_fake("rooftune::nufft_execute")
@@ -115,6 +118,26 @@ def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ctx.item, ctx.real, ctx.near = data.shape[2:], not data.is_complex(), len(near)
     ctx.number = int(ticket) if type(ticket) is Tensor else None  # it has no value while it is traced
     ctx.save_for_backward(ticket, data if near or far else None, *near, *far)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _remember(ctx, inputs, result := _execute(*inputs))
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple:
+        return None, _backward(ctx, *gradients)[1], *[None] * 7
+
+
+def execute(ticket: Tensor, data: Tensor, near: Sequence[Tensor], far: Sequence[Tensor], *rest: Any) -> Tensor:
+    """The operator. It takes longer than a small transform, so eager calls with fixed points go around it."""
+    if near or far or is_traced(data) or is_traced(ticket):
+        return torch.ops.rooftune.nufft_execute(ticket, data, near, far, *rest)
+    return (_Eager.apply if data.requires_grad and torch.is_grad_enabled() else _execute)(
+        ticket, data, near, far, *rest
+    )
 
 
 def _times_coordinates(values: Tensor, coordinates: Sequence[Tensor], fft_order: bool) -> Tensor:
@@ -138,11 +161,11 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
 
     def forth(values: Tensor) -> Tensor:
         arguments = near, far, gradient.shape[2:], ctx.sign, ctx.fft_order, ctx.adjoint, False
-        return torch.ops.rooftune.nufft_execute(ticket, values, *arguments)
+        return execute(ticket, values, *arguments)
 
     def back(values: Tensor, real: bool = False) -> Tensor:
         arguments = far, near, ctx.item, -ctx.sign, ctx.fft_order, not ctx.adjoint, real
-        return torch.ops.rooftune.nufft_execute(ticket, values, *arguments)
+        return execute(ticket, values, *arguments)
 
     def slopes(transformed: Tensor, values: Tensor, side: Sequence[Tensor], sign: int) -> list[Tensor]:
         terms = (transformed.unflatten(1, (len(side), values.shape[1])) * values.conj().unsqueeze(1)).imag.sum(2)
@@ -150,9 +173,9 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
 
     for_near: Sequence[Tensor | None] = [None] * len(near)
     for_far: Sequence[Tensor | None] = [None] * len(far)
-    if any(ctx.needs_input_grad[2]):
+    if near and any(ctx.needs_input_grad[2]):
         for_near = slopes(back(_times_coordinates(gradient, far, ctx.fft_order)), data, near, ctx.sign)
-    if any(ctx.needs_input_grad[3]):
+    if far and any(ctx.needs_input_grad[3]):
         for_far = slopes(forth(_times_coordinates(data, near, ctx.fft_order)), gradient, far, -ctx.sign)
     for_data = back(gradient, ctx.real) if ctx.needs_input_grad[1] else None
     return None, for_data, for_near, for_far, None, None, None, None, None

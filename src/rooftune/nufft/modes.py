@@ -113,16 +113,16 @@ def modes_launch(
 
 
 @triton.jit(do_not_specialize=["count"])
-def find_peaks(peaks: tl.tensor, values: tl.tensor, count: tl.int64, BLOCK: tl.constexpr) -> None:
+def find_peaks(peaks: tl.tensor, values: tl.tensor, count: tl.int64, PARTS: tl.constexpr, BLOCK: tl.constexpr) -> None:
     """Raise each transform's peak to the exponent bits of its largest float64."""
     blocks = tl.cdiv(count, BLOCK).to(tl.int32)
     transform = tl.program_id(0) // blocks
     index = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[:, None]
-    bits = tl.load(values + 2 * (transform * count + index) + tl.arange(0, 2)[None, :], index < count, 0)
+    bits = tl.load(values + PARTS * (transform * count + index) + tl.arange(0, PARTS)[None, :], index < count, 0)
     tl.atomic_max(peaks + transform, tl.max((bits >> 52).to(tl.int32) & 0x7FF), sem="relaxed")
 
 
-def peaks_launch(gpu: Gpu, count: int, transforms: int) -> Launch:
-    """A launch that takes the addresses of zeroed peaks and of complex128 values."""
+def peaks_launch(gpu: Gpu, count: int, transforms: int, parts: int = 2) -> Launch:
+    """A launch that takes the addresses of zeroed peaks and of values whose parts are float64."""
     pointers = Pointer(torch.int32), Pointer(torch.int64)
-    return bind(find_peaks, gpu, -(-count // 2048) * transforms, pointers, count, 2048, num_warps=8)
+    return bind(find_peaks, gpu, -(-count // 2048) * transforms, pointers, count, parts, 2048, num_warps=8)

@@ -1,5 +1,6 @@
 """Placing points and running transforms on the GPU, for one problem and config. It holds no data, so plans share it."""
 
+import functools
 import math
 from fractions import Fraction
 
@@ -7,8 +8,8 @@ import torch
 
 from rooftune.core import trust
 from rooftune.core.gpu import Gpu
-from rooftune.core.space import Config
-from rooftune.nufft import pairs, records, rule
+from rooftune.core.space import Config, ConfigError
+from rooftune.nufft import records, rule
 from rooftune.nufft.phases import Factors
 from rooftune.nufft.problem import PointSet, Problem, Way, grids, not_finite
 from rooftune.nufft.sorting import Arrangement, Axis, Points, split
@@ -26,12 +27,12 @@ class Pipeline:
     in_graph = False
     """Whether a CUDA graph may use the FFT plans of its steps, which must then all be kept."""
 
-    def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
+    def __init__(self, problem: Problem, gpu: Gpu, config: Config, coordinates: torch.dtype | None = None) -> None:
         self.problem, self.gpu, self.config, self.device = problem, gpu, config, gpu.device
         self.data = problem.real
         counts = problem.points, problem.targets
         self.stages = [
-            Stage(gpu, config, grid, count, problem.eps, self.data)
+            Stage(gpu, config, grid, count, problem.eps, coordinates or self.data)
             for grid, count in zip(grids(problem, config, short=True) or (), counts, strict=False)
         ]
         first, last = self.stages[0], self.stages[-1]
@@ -50,7 +51,7 @@ class Pipeline:
             return self._set_scattered(given)
         (stage,) = self.stages
         axes = [Axis(values, 0.0, *scale) for values, scale in zip(given.points, self._scales, strict=True)]
-        tallies = stage.tally(axes)
+        tallies = stage.tally(axes, check)
         if check and any(tally[0].item() for tally in tallies):
             raise not_finite(given.points)
         return Placed([stage.place(axes, tallies, reuse and reuse.points[0])])
@@ -104,6 +105,24 @@ class Pipeline:
         stages = zip(self.stages, placed.points, strict=True)
         return Placed([list(map(ordered, stage.layouts, parts)) for stage, parts in stages], placed.factors, True)
 
+    @functools.cached_property
+    def sorted_config(self) -> Config | None:
+        """For a type 2 on unsorted points, whose adjoint would gain by a sort: a config with the same grid and window.
+
+        A call cannot wait for that one's trial, so there is none where a trial is needed.
+        """
+        problem = self.problem
+        if problem.type != 2 or self.config["sort"] or problem.spread_only or not trust.proven(self.gpu):
+            return None
+        try:
+            config = rule.default(
+                problem._replace(type=1), {name: self.config[name] for name in ("upsampling", "precision")}
+            )
+        except ConfigError:
+            return None
+        same = [grid[:2] for grid in grids(problem, config, short=True) or ()] == [self.stages[0].grid[:2]]
+        return Config(config) if config["sort"] and same else None
+
     def _config_for(self, transforms: int) -> Config:
         """A call with more transforms than were planned may share the window among more. The sort is the same.
 
@@ -118,14 +137,12 @@ class Pipeline:
         """The named steps for one group of transforms."""
         steps = self._steps.get(way)
         if steps is None:
-            config = self._config_for(way.transforms >> way.paired)
+            config = self._config_for(way.transforms)
             builder = Steps(self.problem, config, self.stages, self._factors, way)
             if self.problem.type == 3:
                 steps = builder.between_points()
-            elif self.problem.spreads(way.adjoint):
-                steps = pairs.to_modes(builder) if way.paired else builder.to_modes()
             else:
-                steps = pairs.to_points(builder) if way.paired else builder.to_points()
+                steps = builder.to_modes() if self.problem.spreads(way.adjoint) else builder.to_points()
             if len(self._steps) >= _MOST_WAYS and not self.in_graph:
                 self._steps = {}
             self._steps[way] = steps
@@ -144,7 +161,7 @@ class Pipeline:
 
     def groups(self, data: Tensor, out: Tensor, way: Way) -> list[tuple[dict[str, Step], Tensor, Tensor]]:
         """Each group's steps, input and output. Both tensors are contiguous."""
-        group = self._group(way.transforms >> way.paired) << way.paired
+        group = self._group(way.transforms)
         if way.transforms <= group:
             return [(self.steps(way), data, out)]
         inputs, outputs = (x.view(way.transforms, -1).split(group) for x in (data, out))
@@ -156,16 +173,15 @@ class Pipeline:
                 state = step(placed, state, target)
 
     def execute_real(self, placed: Placed, data: Tensor, out: Tensor, way: Way) -> None:
-        """The same where `data` or `out` is real. What cannot go in pairs goes as complex numbers."""
+        """The same where `data` or `out` is real.
+
+        Modes and type 3's values are converted, and so are all values where the kernels for real ones need a trial.
+        """
         problem, spreads = self.problem, self.problem.spreads(way.adjoint)
-        data, out = data.view(way.transforms, -1), out.view(way.transforms, -1)
-        pairing = problem.type != 3 and not problem.spread_only and pairs.worthwhile(self.stages[0])
-        count = way.transforms // 2 * 2 if pairing and not (data if spreads else out).is_complex() else 0
-        for source, target, paired in ((data[:count], out[:count], True), (data[count:], out[count:], False)):
-            if len(source):
-                direct = target.is_complex() or (paired and not spreads)
-                result = target if direct else torch.empty_like(target, dtype=problem.dtype)
-                source = source if paired and spreads else source.to(problem.dtype)
-                self.execute(placed, source, result, way._replace(transforms=len(source), paired=paired))
-                if not direct:
-                    target.copy_(result.real)
+        able = problem.type != 3 and (trust.proven(self.gpu) or not self.stages[0].tiled)
+        real = able and not (data if spreads else out).is_complex()
+        direct = out.is_complex() or (real and not spreads)
+        result = out if direct else torch.empty_like(out, dtype=problem.dtype)
+        self.execute(placed, data if real and spreads else data.to(problem.dtype), result, way._replace(parts=2 - real))
+        if not direct:
+            out.copy_(result.real)

@@ -100,7 +100,7 @@ class Plan:
         if checked and torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("a Plan cannot be made during CUDA graph capture: make it first, and capture execute")
         self._problem = make_problem(nufft_type, n_modes, n_trans, eps, isign, dtype, options)
-        self._eps, self._wanted_config, self._device_id = float(eps), config, gpu_device_id
+        self._eps, self.wanted_config, self._device_id = float(eps), config, gpu_device_id
         self._stream, self._stream_owner = _stream_handle(gpu_stream), gpu_stream
 
     def __reduce__(self) -> NoReturn:
@@ -173,7 +173,7 @@ class Plan:
             points, targets = [x.detach() for x in points], [x.detach() for x in targets]
         if _is_compiling():
             facts = problem.type, problem.modes, problem.transforms, self._eps, problem.sign, problem.dtype
-            options = options_text(problem, self._wanted_config)
+            options = options_text(problem, self.wanted_config)
             self._compiled_ticket = torch.ops.rooftune.nufft_setpts(points, targets, *facts, options, check)
         else:
             self._place(points, targets, check)
@@ -181,7 +181,7 @@ class Plan:
 
     def _place(self, points: list[Tensor], targets: list[Tensor], check: bool) -> None:
         if self._own is None:
-            self._own = Placement(self._wanted_config)
+            self._own = Placement(self.wanted_config)
             self._own_ticket = None if self._one_call else library.issue(self._own)
         elif self._own.lent and self._own_ticket is not None:
             number, self._own_ticket, self._own.lent = int(self._own_ticket), library.issue(self._own), False
@@ -230,9 +230,7 @@ class Plan:
         shapes.result_type(problem, data, out, real)
         batch, shape = shapes.batch_and_shape(problem, item, result, sets, data, out)
         data, sign = data.reshape(sets or 1, math.prod(batch), *item), -problem.sign if adjoint else problem.sign
-        found = torch.ops.rooftune.nufft_execute(
-            ticket, data, near, far, result, sign, problem.fft_order, adjoint, real
-        )
+        found = library.execute(ticket, data, near, far, result, sign, problem.fft_order, adjoint, real)
         return found.view(shape) if out is None else out.copy_(found.view(shape))
 
     def _sibling(self, modes: tuple[int, ...], eps: float, isign: int, dtype: torch.dtype, **options: Any) -> "Plan":
@@ -277,8 +275,11 @@ class Plan:
         for item in self._placement().items:
             item.take_tuned_config()
 
-    def as_op_call(self, data: Any, out: Any = None) -> tuple[Op, Call]:
-        """What `rooftune.tune(plan, data)` and `rooftune.bench(plan, data)` work on. Of several sets, the first."""
+    def as_op_call(self, data: Any, out: Any = None, *, real: bool = False) -> tuple[Op, Call]:
+        """What `rooftune.tune(plan, data)` and `rooftune.bench(plan, data)` work on.
+
+        That is a complex transform into new memory, which has the config of any other. Of several sets, the first.
+        """
         first, values = self._placement().items[0], as_tensor(data, "data").detach()
         assert first.given is not None and self._counts is not None
         shapes.result_type(self._problem, values, None, real=False)

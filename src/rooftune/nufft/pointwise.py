@@ -43,6 +43,7 @@ def pointwise(
     POINTS: tl.constexpr,
     SPREAD: tl.constexpr,
     LIMBS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = WINDOW[0]
     real = records.dtype.element_ty
@@ -51,13 +52,13 @@ def pointwise(
     place = (tl.program_id(0) % blocks * POINTS + tl.arange(0, POINTS)).to(tl.int64)[:, None, None]
     inside = place < count
     lane = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :, None]
-    part = tl.arange(0, 2)[None, None, :]
+    part = tl.arange(0, PARTS)[None, None, :]
     records += place * (DIM + SORTED)
     first_cells += place * DIM
     index = place
     if SORTED:
         index = tl.load(records.to(tl.pointer_type(tl.int64 if real == tl.float64 else tl.int32)) + DIM, inside, 0)
-    values += 2 * (transform * stride + index) + part
+    values += PARTS * (transform * stride + index) + part
     grid += 2 * transform * cells * (LIMBS if LIMBS else 1)
 
     x = tl.load(records + DIM - 1, inside, 0.0)
@@ -73,7 +74,7 @@ def pointwise(
     if SPREAD:
         line = tl.load(values, inside, 0.0).to(grid.dtype.element_ty) * along_x
     else:
-        line = tl.zeros((POINTS, lane.shape[1], 2), real)
+        line = tl.zeros((POINTS, lane.shape[1], PARTS), real)
     for i in range(WIDTH if DIM > 2 else 1):
         weight_z, plane = 1.0, 0
         if DIM > 2:
@@ -111,6 +112,7 @@ def pointwise_launch(
     transforms: int,
     spread: bool,
     limbs: int,
+    parts: int,
 ) -> Launch:
     """A launch that takes the addresses of the grid, values, records, first cells, peaks and rounders."""
     grid, width = layout.grid, layout.grid.window.width
@@ -123,5 +125,5 @@ def pointwise_launch(
         [Pointer(kind) for kind in types],
         *(layout.count, stride, grid.cells, *(1, 1, *grid.shape)[-3:]),
         *(len(grid.shape), (width, *grid.window.coefficients), layout.sorted, min(grid.shape) < width),
-        *(layout.real.itemsize < data.itemsize, points, spread, limbs),
+        *(layout.real.itemsize < data.itemsize, points, spread, limbs, parts),
     )

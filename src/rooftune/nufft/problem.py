@@ -102,8 +102,8 @@ class Way(NamedTuple):
     transforms: int
     adjoint: bool = False
     deterministic: bool = False
-    paired: bool = False
-    """Whether the values at the points are real, and go two at a time as the parts of a complex number."""
+    parts: int = 2
+    """Of a value at a point: 1 if the kernels read real strengths, or write only the real part."""
 
 
 class Span(NamedTuple):
@@ -183,6 +183,11 @@ class Grid(NamedTuple):
     @property
     def bins(self) -> Shape:
         return tuple(-(-size // side) for size, side in zip(self.shape, self.bin_shape, strict=True))
+
+
+def held_cells(tile: Shape) -> int:
+    """The cells of a tile in registers. In 1D its row is repeated to the matrix instruction's eight columns."""
+    return max(math.prod(tile), 8 * tile[-1])
 
 
 def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> tuple[Grid, ...] | None:

@@ -28,7 +28,8 @@ def in_order(layout: Arrangement, points: Points) -> Tensor:
     bins, jobs = _jobs_by_place(layout, points)
     runs = (bins != bins.roll(1)).cumsum(0)
     order = (runs[jobs] << 32 | _indices(layout, points)).argsort()
-    return points.records.view(layout.count, -1)[order].view(-1)
+    # By columns, as PyTorch gives a whole block of threads to each row that it gathers.
+    return torch.stack([column[order] for column in points.records.view(layout.count, -1).T], 1).view(-1)
 
 
 def coordinates(layout: Arrangement, points: Points) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 from rooftune.core.gpu import H100, Gpu
 from rooftune.core.keys import bucket
 from rooftune.core.space import ConfigError
-from rooftune.nufft.problem import Grid, Problem, grids
+from rooftune.nufft.problem import Grid, Problem, grids, held_cells
 from rooftune.nufft.space import CONSTRAINTS, SPACE, TILES, UNUSED_BY_POINTS, Values, grid_bytes, tile_warps, tile_words
 
 _PER_CELL_OF_PRODUCT = {"float16": 0.017, "float32": 0.045, "float64": 0.098}
@@ -22,9 +22,8 @@ _SHARE_OF_SETPTS = 0.25
 
 
 def _float64_slowdown(config: Values, gpu: Gpu) -> float:
-    """Cards for data centres have a minor version of 0, and the others one float64 unit in 32 or 64."""
-    fast = gpu.capability[1] == 0 and gpu.capability[0] < 12
-    return 1 if fast or config["precision"] != "float64" else 20
+    """Other cards have one float64 unit in 32 or 64."""
+    return 1 if gpu.fast_float64 or config["precision"] != "float64" else 20
 
 
 def _occupied_bins(grid: Grid, count: int) -> float:
@@ -34,7 +33,7 @@ def _occupied_bins(grid: Grid, count: int) -> float:
 
 def _tiles_time(config: Values, grid: Grid, count: int, spread: bool) -> float:
     """Arithmetic and tile traffic overlap, but not fully."""
-    cells, bins = max(math.prod(grid.tile), 8 * grid.tile[-1]), _occupied_bins(grid, count)
+    cells, bins = held_cells(grid.tile), _occupied_bins(grid, count)
     double = config["precision"] == "float64"
     windows = (0.075 if double else 0.05) * sum(grid.tile) * (grid.window.width + 7) / config["transforms"]
     per_point = (windows + _PER_CELL_OF_PRODUCT[config["precision"]] * cells) * (1 if spread or double else 0.75)

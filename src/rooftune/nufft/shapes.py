@@ -15,8 +15,7 @@ def _batch_axes(shape: Sequence[int], item: Shape, planned: int) -> Shape:
     if tuple(shape[-len(item) :]) == item:
         return batch
     if math.prod(shape) != planned * math.prod(item):
-        wanted = ", ".join(map(str, item))
-        raise TypeError(f"data must have shape {(planned, *item)}, or (any batch, {wanted}); got {tuple(shape)}")
+        raise TypeError(f"data must have shape {item}, with any batch axes in front; got {tuple(shape)}")
     return batch if math.prod(batch) == planned else (planned,) * (planned != 1)
 
 

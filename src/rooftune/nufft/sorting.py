@@ -220,11 +220,14 @@ class Arrangement:
     count: int
     real: torch.dtype
     """The working precision's type, which the records have."""
-    tiled: bool
     sorted: bool
     job_points: int
     crowd: int
     """A bin with this many points adds up its jobs in a float64 side tile."""
+
+    @property
+    def tiled(self) -> bool:
+        return self.grid.tiled
 
     @property
     def keys(self) -> int:
@@ -287,8 +290,10 @@ class Sorter:
         padded = (axes[0], axes[0], *axes)[-3:]
         return [word for values, *mapping in padded for word in (values.data_ptr(), values.stride(0), *mapping)]
 
-    def count(self, axes: Sequence[Axis]) -> torch.Tensor:
-        """The counters. The first is not zero if a coordinate is NaN or infinite."""
+    def count(self, axes: Sequence[Axis], check: bool) -> torch.Tensor:
+        """The counters. With `check`, the first is not zero if a coordinate is NaN or infinite."""
+        if not (check or self.layout.sorted):
+            return torch.empty(self.counters, dtype=torch.int32, device=self.device)
         counters = torch.zeros(self.counters, dtype=torch.int32, device=self.device)
         self._count(counters.data_ptr(), 0, 0, *self._arguments(axes))
         return counters

@@ -8,7 +8,7 @@ import torch
 
 from rooftune.core.gpu import H100, INTERPRETER
 from rooftune.nufft.accuracy import windows
-from rooftune.nufft.problem import Grid, Problem, grids
+from rooftune.nufft.problem import Grid, Problem, grids, held_cells
 
 Values = Mapping[str, Any]
 Test = Callable[[Values, Problem], bool]
@@ -35,8 +35,7 @@ UNUSED_BY_POINTS = {"transforms": 1, "job_points": 256, "step": 16}
 
 def tile_words(config: Values) -> int:
     """The 32-bit registers that the tiles of one pass take, over all lanes."""
-    cells = max(math.prod(config["tile"]), 8 * config["tile"][-1])
-    return cells * config["transforms"] * (4 if config["precision"] == "float64" else 2)
+    return held_cells(config["tile"]) * config["transforms"] * (4 if config["precision"] == "float64" else 2)
 
 
 def tile_warps(config: Values) -> int:

@@ -7,7 +7,7 @@ import torch
 
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
-from rooftune.nufft.problem import Grid
+from rooftune.nufft.problem import Grid, held_cells
 from rooftune.nufft.sorting import Arrangement, Axis, Points, Sorter
 
 SEGMENT = 1 << 30
@@ -33,7 +33,7 @@ class Stage:
         }
         self.layouts = [sorter.layout for sorter in self.sorters.values()]
         sides = max((layout.sides for layout in self.layouts), default=0)
-        self.side_bytes = sides * 16 * max(math.prod(grid.tile), 8 * grid.tile[-1])
+        self.side_bytes = sides * 16 * held_cells(grid.tile)
         """What spreading needs per transform, zeroed, beside the grid."""
 
     def _arrangement(self, count: int, eps: float) -> Arrangement:
@@ -41,16 +41,18 @@ class Stage:
         # Each float32 atomic may round by 3e-8 of the sum, and in a cluster they may all round the same way.
         additions = max(32.0, eps / 3e-8) if self.real == torch.float32 else math.inf
         crowd = int(min(job_points * additions, count + 1))
-        return Arrangement(self.grid, count, self.real, self.tiled, self.config["sort"], job_points, crowd)
+        return Arrangement(self.grid, count, self.real, self.config["sort"], job_points, crowd)
 
     def _segments(self, axes: Sequence[Axis]) -> list[Sequence[Axis]]:
         if self.count <= SEGMENT:
             return [axes] * len(self.sorters)
         return [[axis._replace(values=axis.values[start:]) for axis in axes] for start in self.sorters]
 
-    def tally(self, axes: Sequence[Axis]) -> list[torch.Tensor]:
-        """The first half of the sort. Each tensor starts with a flag for a coordinate that is not finite."""
-        return [sorter.count(part) for sorter, part in zip(self.sorters.values(), self._segments(axes), strict=True)]
+    def tally(self, axes: Sequence[Axis], check: bool = False) -> list[torch.Tensor]:
+        """The first half of the sort. With `check`, each starts with a flag for a coordinate that is not finite."""
+        return [
+            sorter.count(part, check) for sorter, part in zip(self.sorters.values(), self._segments(axes), strict=True)
+        ]
 
     def place(
         self, axes: Sequence[Axis], tallies: list[torch.Tensor], into: Sequence[Points] | None
@@ -63,16 +65,18 @@ class Stage:
             sorter.place(part, tally, target)
         return points
 
-    def transfer(self, config: Config, data: torch.dtype, transforms: int, spread: bool, limbs: int = 0) -> Transfer:
-        """Spreading or interpolation, for values whose parts have the type `data`."""
+    def transfer(
+        self, config: Config, data: torch.dtype, parts: int, transforms: int, spread: bool, limbs: int = 0
+    ) -> Transfer:
+        """Spreading or interpolation, for values of one or two parts, which have the type `data`."""
         if self.tiled:
             from rooftune.nufft.tiles import tile_launch as make_launch
         else:
             from rooftune.nufft.pointwise import pointwise_launch as make_launch
         launches = [
             (
-                2 * start * data.itemsize,
-                make_launch(self.gpu, sorter.layout, config, data, self.count, transforms, spread, limbs),
+                parts * start * data.itemsize,
+                make_launch(self.gpu, sorter.layout, config, data, self.count, transforms, spread, limbs, parts),
             )
             for start, sorter in self.sorters.items()
         ]

@@ -75,15 +75,15 @@ class Steps:
     def spreading(self, index: int, transforms: int, source: torch.dtype, scaled: bool) -> Step:
         """From strengths, whose parts have the type `source`, to a stage's `Grids`."""
         stage, device = self.stages[index], self.device
-        real = stage.spread_real
+        real, parts = stage.spread_real, self.way.parts
         sides = -(-2 * transforms * stage.grid.cells * real.itemsize // 16) * 16
         peaks_at = sides + transforms * stage.side_bytes
         size = -(-(peaks_at + 4 * transforms) // 16) * 16 // real.itemsize
-        find_peaks = peaks_launch(self.gpu, stage.count * scaled, transforms)
+        find_peaks = peaks_launch(self.gpu, stage.count * scaled, transforms, parts)
         multiply = self._multiplying(index, incoming=True) if self.factors else None
         source = stage.real if multiply else source
-        exactly = exact_spreading(stage, self.config, source, transforms) if self.way.deterministic else None
-        spread = None if exactly else stage.transfer(self.config, source, transforms, spread=True)
+        exactly = exact_spreading(stage, self.config, source, parts, transforms) if self.way.deterministic else None
+        spread = None if exactly else stage.transfer(self.config, source, parts, transforms, spread=True)
 
         def step(placed: Placed, strengths: Tensor, out: Tensor) -> Grids:
             memory = torch.empty_strided((size,), (1,), dtype=real, device=device).zero_()
@@ -138,7 +138,7 @@ class Steps:
 
     def interpolating(self, index: int, transforms: int, target: torch.dtype) -> Step:
         """From a stage's `Grids` to values whose parts have the type `target`."""
-        interpolate = self.stages[index].transfer(self.config, target, transforms, spread=False)
+        interpolate = self.stages[index].transfer(self.config, target, self.way.parts, transforms, spread=False)
 
         def step(placed: Placed, state: Grids, out: Tensor) -> None:
             interpolate(state[0].data_ptr(), out.data_ptr(), placed.points[index], state[1], 0)

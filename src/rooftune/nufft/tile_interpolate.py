@@ -43,6 +43,7 @@ def interpolate_tiles(
     STEP: gl.constexpr,
     ROWS: gl.constexpr,
     WIDE: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> None:
     DIM: gl.constexpr = SHAPE[0]
     Z: gl.constexpr = SHAPE[1]
@@ -67,7 +68,8 @@ def interpolate_tiles(
         return
     lane = gl.arange(0, STEP, BY_POINT)
     coordinates, index = read_records(records, start + lane, end, DIM)
-    where = with_parts(tile_offsets(bin, (nz, ny, nx), SHAPE, B, WIDE))
+    where = tile_offsets(bin, (nz, ny, nx), SHAPE, B, WIDE)
+    where = with_parts(where) if PARTS == 2 else 2 * where
     loaded: gl.tuple = ()
     for t in gl.static_range(PASS):
         loaded += (gl.load(grid + 2 * gl.minimum(first + t, transforms - 1) * cells + where),)
@@ -76,15 +78,19 @@ def interpolate_tiles(
     for t in gl.static_range(PASS):
         tile = loaded[t]
         if not DOUBLE:  # each tile has its own scale, so a faint part of a field is as accurate as a bright one
-            scale, inverse = normalising(gl.max(gl.max(gl.max(magnitude(tile), 2), 1), 0), 15)
+            sizes = gl.max(magnitude(tile), 2) if PARTS == 2 else magnitude(tile)
+            scale, inverse = normalising(gl.max(gl.max(sizes, 1), 0), 15)
             tile *= scale
             inverse *= 1.0 / LIFT
             if values.dtype.element_ty == gl.float64:
                 peak = gl.load(peaks + gl.minimum(first + t, transforms - 1))
                 inverse = inverse.to(gl.float64) * range_scale(peak, False)
             scales += (inverse,)
-        re, im = gl.split(tile)
-        tiles += (pieces(gl.convert_layout(re, B), PRECISION), pieces(gl.convert_layout(im, B), PRECISION))
+        if PARTS == 2:
+            re, im = gl.split(tile)
+            tiles += (pieces(gl.convert_layout(re, B), PRECISION), pieces(gl.convert_layout(im, B), PRECISION))
+        else:
+            tiles += (pieces(tile, PRECISION),)
 
     for place in range(start, end, STEP):
         along_x = stage(coordinates[0], X, WINDOW, PRECISION)
@@ -102,8 +108,8 @@ def interpolate_tiles(
             kz = along_z[0].load(gl.SliceLayout(1, PLANES))
         for t in gl.static_range(PASS):
             parts: gl.tuple = ()
-            for part in gl.static_range(2):
-                lines = matmul(kx, tiles[2 * t + part], gl.zeros([STEP, Z * Y], real, LINES))
+            for part in gl.static_range(PARTS):
+                lines = matmul(kx, tiles[PARTS * t + part], gl.zeros([STEP, Z * Y], real, LINES))
                 planes = lines.permute(1, 0).reshape(Z, Y, STEP)
                 if DIM > 2:
                     planes *= kz[:, None, :]
@@ -112,12 +118,13 @@ def interpolate_tiles(
                 if DIM > 1:
                     rows *= gl.convert_layout(ky, gl.SliceLayout(0, rows.type.layout))[None, :, :]
                 parts += (rows.reshape(ABREAST * Y, STEP),)
-            result = gl.sum(gl.join(parts[0], parts[1]), 0)
+            result = gl.sum(gl.join(parts[0], parts[1]) if PARTS == 2 else parts[0], 0)
             if DIM == 1:
                 result *= 0.125  # the eight columns are all the same row
-            offsets = with_parts((first + t) * stride + target)
-            result = gl.convert_layout(result, offsets.type.layout) + for_both_parts(poison)
+            offsets, wanted = (first + t) * stride + target, (place + lane < end) & (first + t < transforms)
+            if PARTS == 2:
+                offsets, wanted = with_parts(offsets), for_both_parts(wanted)
+            result = gl.convert_layout(result, offsets.type.layout) + (for_both_parts(poison) if PARTS == 2 else poison)
             if not DOUBLE:
                 result *= scales[t]
-            wanted = for_both_parts((place + lane < end) & (first + t < transforms))
             gl.store(values + offsets, result.to(values.dtype.element_ty), wanted)

@@ -32,12 +32,21 @@ def _expanded(values: gl.tuple, AXIS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _strengths(
-    values: gl.tensor, index: gl.tensor, wanted: gl.tensor, left: gl.tensor, stride: gl.tensor, PASS: gl.constexpr
+    values: gl.tensor,
+    index: gl.tensor,
+    wanted: gl.tensor,
+    left: gl.tensor,
+    stride: gl.tensor,
+    PASS: gl.constexpr,
+    PARTS: gl.constexpr,
 ) -> gl.tuple:
-    """Some points' strengths [p, part] in each transform of this pass, of which `left` may be fewer than PASS."""
+    """Some points' strengths, [p] or [p, part], in each transform of this pass. `left` may be fewer than PASS."""
     found: gl.tuple = ()
     for t in gl.static_range(PASS):
-        found += (gl.load(values + with_parts(t * stride + index), for_both_parts(wanted & (t < left)), 0.0),)
+        if PARTS == 1:
+            found += (gl.load(values + t * stride + index, wanted & (t < left), 0.0),)
+        else:
+            found += (gl.load(values + with_parts(t * stride + index), for_both_parts(wanted & (t < left)), 0.0),)
     return found
 
 
@@ -80,6 +89,7 @@ def spread_tiles(
     STEP: gl.constexpr,
     ROWS: gl.constexpr,
     WIDE: gl.constexpr,
+    PARTS: gl.constexpr,
     SIDES: gl.constexpr,
     LIMBS: gl.constexpr,
 ) -> None:
@@ -103,19 +113,20 @@ def spread_tiles(
     bin, start, end, side = gl.load(jobs), gl.load(jobs + 1), gl.load(jobs + 2), gl.load(jobs + 3)
     if start >= end:
         return
-    values += 2 * first * stride
+    values += PARTS * first * stride
     lane = gl.arange(0, STEP, BY_POINT)
     totals: gl.tuple = ()
     ranges: gl.tuple = ()
     for t in gl.static_range(PASS):
-        totals += (gl.zeros([X, Z * Y], real, TILE), gl.zeros([X, Z * Y], real, TILE))
+        for _ in gl.static_range(PARTS):
+            totals += (gl.zeros([X, Z * Y], real, TILE),)
         if SCALED:
             ranges += (range_scale(gl.load(peaks + gl.minimum(first + t, transforms - 1)), True),)
 
     # Records are fetched two steps ahead, and the strengths that they point to one step ahead.
     coordinates, index = read_records(records, start + lane, end, DIM)
     next_coordinates, next_index = read_records(records, start + STEP + lane, end, DIM)
-    strengths = _strengths(values, index, start + lane < end, transforms - first, stride, PASS)
+    strengths = _strengths(values, index, start + lane < end, transforms - first, stride, PASS, PARTS)
     for place in range(start, end, STEP):
         along_x = stage(coordinates[0], X, WINDOW, PRECISION)
         if DIM > 1:
@@ -125,15 +136,20 @@ def spread_tiles(
         factors: gl.tuple = ()
         scales: gl.tuple = ()
         for t in gl.static_range(PASS):
-            re, im = gl.split((strengths[t] * ranges[t] if SCALED else strengths[t]).to(real))
+            re = (strengths[t] * ranges[t] if SCALED else strengths[t]).to(real)
+            im = gl.zeros_like(re)
+            if PARTS == 2:
+                re, im = gl.split(re)
             re, im = gl.convert_layout(re, BY_POINT) + poison_of(coordinates), gl.convert_layout(im, BY_POINT)
             if not DOUBLE:
                 scale, inverse = normalising(gl.max(gl.maximum(magnitude(re), magnitude(im)), 0), 8)
                 re, im = re * scale, im * scale
                 scales += (inverse * (1.0 / LIFT**DIM),)
-            factors += (publish(pieces(re[None, :], PRECISION)), publish(pieces(im[None, :], PRECISION)))
+            factors += (publish(pieces(re[None, :], PRECISION)),)
+            if PARTS == 2:
+                factors += (publish(pieces(im[None, :], PRECISION)),)
         coordinates = next_coordinates
-        strengths = _strengths(values, next_index, place + STEP + lane < end, transforms - first, stride, PASS)
+        strengths = _strengths(values, next_index, place + STEP + lane < end, transforms - first, stride, PASS, PARTS)
         next_coordinates, next_index = read_records(records, place + 2 * STEP + lane, end, DIM)
 
         kx = staged(along_x, X, WINDOW, PRECISION, A)
@@ -145,12 +161,12 @@ def spread_tiles(
                 planes = multiply(_expanded(read(along_z, gl.SliceLayout(1, PLANES)), 1), planes)
             across = transposed(planes, [STEP, Z * Y], B)
         sums: gl.tuple = ()
-        for i in gl.static_range(2 * PASS):
+        for i in gl.static_range(PARTS * PASS):
             weighted = multiply(kx, read(factors[i], A))
             if DOUBLE:
                 sums += (matmul(weighted, across, totals[i]),)
             else:  # each step is added outside the tensor cores, whose rounding would add up to a bias
-                sums += (totals[i] + matmul(weighted, across, gl.zeros_like(totals[i])) * scales[i // 2],)
+                sums += (totals[i] + matmul(weighted, across, gl.zeros_like(totals[i])) * scales[i // PARTS],)
         totals = sums
 
     if DOUBLE:  # there is no two-part float64 atomic, so neighbouring lanes take the parts, and whole rows go at once
@@ -161,7 +177,8 @@ def spread_tiles(
         where = with_parts(tile_offsets(bin, (nz, ny, nx), SHAPE, TILE, WIDE))
     for t in gl.static_range(PASS):
         if first + t < transforms:
-            tile = gl.convert_layout(gl.join(totals[2 * t], totals[2 * t + 1]), where.type.layout)
+            imaginary = totals[2 * t + 1] if PARTS == 2 else gl.zeros_like(totals[t])
+            tile = gl.convert_layout(gl.join(totals[PARTS * t], imaginary), where.type.layout)
             if LIMBS:
                 rest = tile.to(gl.float64)
                 for limb in gl.static_range(LIMBS):

@@ -31,6 +31,7 @@ def tile_launch(
     transforms: int,
     spread: bool,
     limbs: int,
+    parts: int,
 ) -> Launch:
     """A launch that takes the addresses of the grid, values, records, jobs, peaks, and side tiles or rounders."""
     grid, precision, per_pass = layout.grid, config["precision"], min(config["transforms"], transforms)
@@ -38,7 +39,7 @@ def tile_launch(
     shape = (dim, *(1, 8)[: 3 - dim], *grid.tile, *(1, 1, *grid.bin_shape)[-3:])
     window = (grid.window.width, *grid.window.coefficients)
     rows = toolchain.FLOAT64_MMA_ROWS if precision == "float64" else 16
-    constants = shape, window, precision, per_pass, config["step"], rows, wide
+    constants = shape, window, precision, per_pass, config["step"], rows, wide, parts
     summed = torch.float64 if limbs else layout.real
     pointers = [Pointer(kind) for kind in (summed, data, layout.real, torch.int32, torch.int32, torch.float64)]
     programs, warps = layout.jobs * -(-transforms // per_pass), tile_warps(config)
@@ -48,6 +49,8 @@ def tile_launch(
 
     # At 168 registers a third warp fits on each scheduler, and the smallest float32 tile needs barely more.
     registers = 168 if (precision, config["step"], tile_words(config), limbs) == ("float32", 16, 2048, 0) else None
+    if parts == 1 and not registers:  # or the assembler aims for 168 itself, and spills
+        registers = 255
     with_sides = layout.sides > 0 and not limbs
     fixed = *counts, layout.sides, *constants, with_sides, limbs
     launch = bind(spread_tiles, gpu, programs, pointers, *fixed, num_warps=warps, maxnreg=registers)

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from rooftune.core.arrays import same_device, stream_of
+from rooftune.core import trust
+from rooftune.core.arrays import same_device, stream_of, stream_owner
 from rooftune.core.cache import Cache
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import Gpu
@@ -29,7 +30,7 @@ Tensor = torch.Tensor
 
 _deterministic = torch._C._get_deterministic_algorithms
 
-_pipelines: "Cache[tuple[Problem, str, bool], Pipeline]" = Cache(32)
+_pipelines: "Cache[tuple[Problem, str, bool, torch.dtype], Pipeline]" = Cache(32)
 _captured_pipelines: "set[Pipeline]" = set()
 """A CUDA graph goes on using a pipeline's cuFFT plans, and nothing tells when the graph is gone."""
 
@@ -42,7 +43,7 @@ def random_data(given: PointSet) -> Tensor:
 
 
 def pipeline_for(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline":
-    problem, key = given.problem, (given.problem, repr(config), _deterministic())
+    problem, key = given.problem, (given.problem, repr(config), _deterministic(), given.points[0].dtype)
     pipeline = _pipelines.get(key)
     if pipeline is None:
         from rooftune.nufft.pipeline import Pipeline
@@ -55,12 +56,16 @@ def pipeline_for(given: PointSet, config: Mapping[str, Any] | None) -> "Pipeline
             chosen = registry["nufft"].choose(Call(given, None), {"method": "points"}).config
         if problem.type == 3 and (needed := grid_bytes(problem, chosen)) > problem.gpu.memory_bytes:
             raise too_large(problem.modes, needed)
-        pipeline = _pipelines.put(key, Pipeline(problem, problem.gpu, chosen))
+        pipeline = Pipeline(problem, problem.gpu, chosen, given.points[0].dtype)
+        if not trust.is_postponed(problem.gpu):
+            _pipelines.put(key, pipeline)
     return pipeline
 
 
-def _stream(gpu: Gpu) -> int:
-    return current_stream(gpu.index) if gpu.index >= 0 else 0
+def _stream(gpu: Gpu) -> dict[int, Any]:
+    """The current stream's handle, with its owner."""
+    handle = current_stream(gpu.index) if gpu.index >= 0 else 0
+    return {handle: stream_owner(handle)}
 
 
 class _Checked(NamedTuple):
@@ -88,9 +93,12 @@ class Transform:
         self._checked: dict[tuple[bool, bool], _Checked] = {}
         """For each direction, and for complex and real results."""
         self._on_cpu: CpuTransform | None = None
-        self._streams: list[int] = []
-        """Where the placed points have been used: first the stream that wrote them."""
-        self._in_graphs: dict[tuple[Problem, Config], Placed] = {}
+        self._sorted: Transform | None = None
+        """The same points sorted, once an adjoint has asked for that."""
+        self._streams: dict[int, Any] = {}
+        """Where the placed points have been used, first the stream that wrote them, and what keeps each alive."""
+        self._in_graphs: dict[Problem, tuple[Pipeline, Placed, list[Any]]] = {}
+        """What a graph reads, and the owners of the streams that have used it."""
         self._kept: dict[int, Tensor] = {}
         """All memory that some graph reads."""
 
@@ -109,22 +117,27 @@ class Transform:
         if gpu is None:
             self._on_cpu, self.pipeline, self.placed = CpuTransform(given, check), None, None
         else:
-            pipeline, capturing = pipeline_for(given, self.wanted_config), capture_id(gpu.index)
-            # The same memory serves again, so that a captured `execute` sees the new points.
-            old, same = self.pipeline, (pipeline.problem, pipeline.config)
-            reuse = self.placed if old and (old.problem, old.config) == same else self._in_graphs.get(same)
-            stream = _stream(gpu)
-            if reuse and reuse is self.placed and not capturing and self._streams != [stream]:
-                self._follow(self._streams, given.device)
+            capturing, stream = capture_id(gpu.index), _stream(gpu)
+            # The same config and memory serve again, so that a captured `execute` sees the new points.
+            if given.problem in self._in_graphs:
+                reuse: Placed | None
+                pipeline, reuse, owners = self._in_graphs[given.problem]
+                if self.pipeline is pipeline:
+                    if not capturing and self._streams.keys() != stream.keys():
+                        self._follow(list(self._streams), given.device)
+                    owners += [owner for owner in self._streams.values() if owner and owner not in owners]
+            else:
+                pipeline = pipeline_for(given, self.wanted_config)
+                reuse = self.placed if pipeline is self.pipeline and self._streams.keys() == stream.keys() else None
             self.placed = pipeline.set_points(given, check and not capturing, reuse)
             if given.problem.deterministic or _deterministic():
                 self.placed = pipeline.in_order(self.placed, in_place=True)
-            self._on_cpu, self.pipeline, self._streams = None, pipeline, [stream]
+            self._on_cpu, self.pipeline, self._streams = None, pipeline, stream
             if capturing:
                 self._keep_for_graph()
         if self.given is None or (self.given.problem, self.given.device) != (given.problem, given.device):
             self._checked = {}
-        self.given = given
+        self.given, self._sorted = given, None
         return self
 
     def take_tuned_config(self) -> None:
@@ -148,7 +161,7 @@ class Transform:
         assert self.placed is not None and self.pipeline is not None
         _captured_pipelines.add(self.pipeline)
         self.pipeline.in_graph = True
-        self._in_graphs[self.pipeline.problem, self.pipeline.config] = self.placed
+        self._in_graphs.setdefault(self.pipeline.problem, (self.pipeline, self.placed, []))
         self._kept |= {id(tensor): tensor for tensor in self.placed.tensors()}
 
     def snapshot(self) -> "Transform":
@@ -156,7 +169,7 @@ class Transform:
         copy = Transform(self.wanted_config)
         copy.given, copy.pipeline, copy._on_cpu = self.given, self.pipeline, self._on_cpu
         if self.pipeline and self.placed:
-            copy.placed, copy._streams = self._ready(self.pipeline).clone(), [_stream(self.pipeline.gpu)]
+            copy.placed, copy._streams = self._ready(self.pipeline).clone(), _stream(self.pipeline.gpu)
         return copy
 
     def coordinates(self) -> Tensor:
@@ -173,13 +186,24 @@ class Transform:
         if capture_id(index):
             self._keep_for_graph()
         elif index >= 0 and current_stream(index) not in self._streams:
-            self._follow(self._streams[:1], pipeline.device)
-            self._streams.append(current_stream(index))
+            self._follow([next(iter(self._streams))], pipeline.device)
+            self._streams |= _stream(pipeline.gpu)
         return self.placed
+
+    def _sorted_for_adjoint(self, pipeline: "Pipeline") -> "Transform | None":
+        """None under a given config, and with graphs, whose replays may change the points."""
+        if self.wanted_config is not None or self._in_graphs or capture_id(pipeline.gpu.index):
+            return None
+        if self._sorted is None:
+            given = PointSet(pipeline.problem, tuple(self.coordinates()))
+            self._sorted = Transform(pipeline.sorted_config).set_points(given, check=False)
+        return self._sorted
 
     def execute(self, data: Tensor, out: Tensor | None = None, adjoint: bool = False, real: bool = False) -> Tensor:
         given, pipeline = self.given, self.pipeline
         assert given is not None
+        if adjoint and pipeline and pipeline.sorted_config and (other := self._sorted_for_adjoint(pipeline)):
+            return other.execute(data, out, adjoint, real)
         data_fits, out_fits, shape, strides, dtype, way, plain = self._checked.get((adjoint, real), _UNCHECKED)
         if not (data_fits(data) and out_fits(out)):
             checked = self._checked[adjoint, real] = _check(given, data, out, adjoint, real)
