@@ -167,7 +167,8 @@ def test_names_stay_text_in_each_form(command, edited, tmp_path):
     assert command("report", path, "-o", tmp_path / "run.csv")[0] == 0
     rows = list(csv.DictReader((tmp_path / "run.csv").read_text(encoding="utf-8-sig").splitlines()))
     assert {row["case"] for row in rows[:6]} == names - {"=1+1 x"} | {"'=1+1 x"}
-    assert float(rows[0]["speed-up low"]) < float(rows[0]["speed-up"]) == pytest.approx(1.002, abs=1e-3)
+    recorded = json.loads(GEMM.read_text())["results"][0]["ratios"]["cuBLAS"]["value"]
+    assert float(rows[0]["speed-up low"]) < float(rows[0]["speed-up"]) == pytest.approx(recorded, abs=1e-3)
 
     assert command("report", path, "-o", tmp_path / "run.html", "--title", HOSTILE[0])[0] == 0
     page = Cells((tmp_path / "run.html").read_text())
