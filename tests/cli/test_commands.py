@@ -60,6 +60,12 @@ def test_a_file_inside_a_package_imports_its_neighbours(command, tmp_path):
     assert command("tune", package / "ops.py", "-k", "other", "--budget", 600)[0] == 0
 
 
+def test_a_neighbour_with_the_name_of_a_standard_module_does_not_break_the_workers(command, ops_file):
+    for name in ("random", "select", "signal"):
+        (ops_file.parent / f"{name}.py").write_text("raise SystemExit('not the standard module')")
+    assert command("tune", ops_file, "-k", "other", "--budget", 600)[0] == 0
+
+
 def test_an_exception_is_shown_once_with_its_line(command, ops_file):
     ops_file.write_text(CPU_OPS.replace("    return x +", "    assert x.ndim == 2\n    return x +"))
     status, out, _ = command("check", ops_file, "-k", "other")

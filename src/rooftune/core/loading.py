@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import random
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,10 @@ def _load_file(path: Path) -> list[Op]:
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"{path}: no such Python file")
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(packages[-1].parent if packages else folder))
-    sys.path += [other for other in (str(folder), str(Path.cwd())) if other not in sys.path]
+    # Workers start with this path, and a neighbour called random.py must not stand in for the standard module there.
+    standard = [entry for entry in sys.path if entry == sysconfig.get_path("stdlib") or entry.endswith("lib-dynload")]
+    root = packages[-1].parent if packages else folder
+    sys.path[:] = dict.fromkeys([*standard, str(root), *sys.path, str(folder), str(Path.cwd())])
     try:
         spec.loader.exec_module(module)
     except Exception as error:
@@ -56,7 +59,7 @@ def load(target: str) -> list[Op]:
     else:
         ops, name = builtin_ops(), target
     found = [op for op in ops if name in ("", op.name)] or [
-        op for op in ops if name in (op.name.partition(".")[0], op.function.__name__)
+        op for op in ops if name in (op.name.partition(".")[0], op.function.__name__) and not name.startswith("_")
     ]
     if not found:
         raise UsageError(f"no op named {name!r}; give a Python file or one of {', '.join(op.name for op in ops)}")

@@ -9,6 +9,7 @@ import os
 import re
 import runpy
 import sys
+import sysconfig
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
@@ -70,6 +71,7 @@ class Redirect:
 
 if __name__ == "__main__":
     redirect = Redirect(Path(sys.argv[1]), [*map(Path, sys.argv[2:-1])])
-    sys.path[:] = [str(redirect.copy / "src"), str(redirect.copy), *map(redirect.moved, sys.path)]
+    standard = [entry for entry in sys.path if entry == sysconfig.get_path("stdlib") or entry.endswith("lib-dynload")]
+    sys.path[:] = [*standard, str(redirect.copy / "src"), str(redirect.copy), *map(redirect.moved, sys.path)]
     sys.meta_path.insert(0, redirect)
     runpy.run_module("rooftune.track.worker", {"redirect": redirect}, "__main__")
