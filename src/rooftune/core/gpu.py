@@ -33,8 +33,8 @@ class Gpu:
 
     @property
     def fast_float64(self) -> bool:
-        """Whether it has float64 tensor cores at full rate. Some of the same capability, such as the H20, do not."""
-        return self.capability[1] == 0 and re.search(r"([AHB][12]00|A30|A800|interpreter)\b", self.name) is not None
+        """Whether it has float64 tensor cores at full rate. The H20 and the H800 have theirs cut down."""
+        return self.capability in ((8, 0), (9, 0), (10, 0)) and re.search(r"\b(H20|H800)\b", self.name) is None
 
     @property
     def device(self) -> torch.device:
