@@ -12,9 +12,8 @@ from rooftune.core.space import Config
 from rooftune.gemm import rule, trial
 from rooftune.gemm.api import matmul
 from rooftune.gemm.problem import Operand, Problem
-from rooftune.gemm.space import tma_can_load, tma_can_store
+from rooftune.gemm.space import PER_LAUNCH, tma_can_load, tma_can_store
 
-PER_LAUNCH = 64
 _ALLOCATION = 512
 """PyTorch's allocations start on multiples of this. The larger the unit of a table, the further it reaches."""
 

@@ -15,9 +15,9 @@ from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
 from rooftune.gemm.blocks import block, matrix_of
-from rooftune.gemm.grouped_batch import PER_LAUNCH
 from rooftune.gemm.portable import accumulate
 from rooftune.gemm.problem import Form, Operand, form_of
+from rooftune.gemm.space import PER_LAUNCH, table_length
 from rooftune.gemm.tiling import tile_position
 
 _WIDE = tl.constexpr((1 << 62) + 3)
@@ -98,7 +98,7 @@ def portable_products(pairs: Sequence[tuple[Operand, Operand]], dtype: torch.dty
         for i in members:
             views += *matrix_of(pairs[i][0], a_form), *matrix_of(pairs[i][1], b_form), tiles
             tiles += -(-shapes[i][0] // tile[0]) * -(-shapes[i][1] // tile[1])
-        spare = next(size for size in (4, 16, PER_LAUNCH) if size >= len(members)) - len(members)
+        spare = table_length(len(members)) - len(members)
         table = tuple(2 * number + wide for number in (*views, *[tiles] * 9 * spare))
         launch = bind(
             grouped_products,

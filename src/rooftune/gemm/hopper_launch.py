@@ -8,7 +8,7 @@ from rooftune.core.space import Config
 from rooftune.gemm.arguments import shared_constants, shared_leading
 from rooftune.gemm.hopper import hopper_matmul
 from rooftune.gemm.problem import Operand, Problem
-from rooftune.gemm.space import hopper_consumers, schedule, store_columns, tma_can_store
+from rooftune.gemm.space import hopper_consumers, schedule, store_columns, table_length, tma_can_store
 
 _MOST_PLACES = (1 << 30) - 2
 
@@ -69,7 +69,7 @@ def scattered_launch(problem: Problem, gpu: Gpu, config: Config, unit: int) -> C
         x._replace(shape=(_MOST_PLACES, *x.shape[1:]), strides=(unit // x.dtype.itemsize, *x.strides[1:]))
         for x in _descriptors(problem, config)
     ]
-    length = next(size for size in (4, 16, 64) if size >= problem.batches)
+    length = table_length(problem.batches)
     launch, padding = _bind(problem, gpu, config, descriptors, length), (3,) * (length - problem.batches)
 
     def run(*sides: Sequence[int]) -> bool:

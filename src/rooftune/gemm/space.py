@@ -26,11 +26,18 @@ SPACE: dict[str, list] = {
 
 MOST_PARTIAL_BYTES = 40 << 20
 LEAST_K_FOR_HALVES = 128
+PER_LAUNCH = 64
+"""The most products of a group whose places travel in one launch's arguments."""
 
 
 def gpu_for(problem: Problem) -> Gpu:
     """A call on the CPU ignores its config, but refuses the same ones as on the reference card."""
     return problem.gpu or H100
+
+
+def table_length(count: int) -> int:
+    """Each length is another kernel, so a group's table is padded to one of a few."""
+    return next(size for size in (4, 16, PER_LAUNCH) if size >= count)
 
 
 def is_vector(config: Values) -> bool:
