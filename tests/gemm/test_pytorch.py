@@ -109,6 +109,28 @@ def test_gradients_that_cannot_be_given_raise(device):
                 function(forward_ad.make_dual(a, a), a)
 
 
+def test_operands_without_tangents_work_in_forward_mode():
+    with forward_ad.dual_level():
+        assert rooftune.matmul(torch.ones(2), torch.ones(2)) == 2
+
+
+def test_autocast_leaves_other_arrays_alone():
+    a = torch.ones(2, 2).numpy()
+    with torch.autocast("cpu"):
+        assert rooftune.matmul(a, a).dtype == rooftune.grouped_matmul([a], [a])[0].dtype == a.dtype
+
+
+def test_an_exported_product_keeps_its_gradient():
+    class Layer(torch.nn.Module):
+        def forward(self, a, b):
+            return rooftune.matmul(a, b) + a
+
+    a, b = leaves("cpu", (4, 4), (4, 4))
+    exported = torch.export.export(Layer(), (a, b)).run_decompositions().module()
+    results = torch.compile(exported, backend="aot_eager")(a, b), a @ b + a
+    torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), (a, b)) for x in results))
+
+
 def test_a_float32_gradient_beyond_the_range_of_float16():
     a = torch.ones(2, 2, dtype=torch.float16, requires_grad=True)
     result = rooftune.matmul(a, torch.eye(2).half() / 128, out_dtype=torch.float32)

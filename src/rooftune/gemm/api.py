@@ -9,14 +9,14 @@ import torch
 from torch.autograd import forward_ad
 
 from rooftune.core import trust
-from rooftune.core.arrays import through_torch
+from rooftune.core.arrays import refuse_tangents, through_torch
 from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
 from rooftune.core.views import extent_bytes, guard, mark_changed
 from rooftune.gemm import cases, reference, rule, space, trial
-from rooftune.gemm.library import Product, refuse_tensor_factors, through_library
+from rooftune.gemm.library import differentiable, refuse_tensor_factors, through_library, uncast
 from rooftune.gemm.problem import Problem, describe, tf32_is_on
 
 Tensor = torch.Tensor
@@ -45,8 +45,10 @@ def matmul(
     Half precision accumulates in float32. float32 runs on the tensor cores and is as accurate as plain float32,
     unless `precision` is "ieee" or "tf32". The result is the same kind of array as `a`, or `out` if given.
     """
-    if _is_compiling() or forward_ad._current_level >= 0:
+    if _is_compiling():
         return through_library(a, b, out, out_dtype, bias, activation, alpha, beta, precision, config)
+    if forward_ad._current_level >= 0:
+        refuse_tangents("rooftune.matmul", [x for x in (a, b, out, bias) if isinstance(x, Tensor)])
     try:
         at_a, at_b = a.data_ptr(), b.data_ptr()
         aligned = at_a & 15, at_b & 15, out is None or out.data_ptr() & 15 == 0, bias is None or bias.data_ptr() >= 0
@@ -73,7 +75,8 @@ def matmul(
     options = {"out_dtype": out_dtype, "activation": activation, "precision": precision}
     if key is None:
         arrays = {"a": a, "b": b, "out": out} | ({} if bias is None else {"bias": bias})
-        return through_torch(functools.partial(matmul, alpha=alpha, beta=beta, config=config, **options), arrays)
+        function = matmul if isinstance(a, Tensor) else uncast  # autocast is for PyTorch's own arrays
+        return through_torch(functools.partial(function, alpha=alpha, beta=beta, config=config, **options), arrays)
     plan = _make_plan(a, b, out, bias, alpha, beta, options, config)
     if not trust.is_postponed(gpu_of(a.device)):
         _plans.add(key, guard(a), guard(b), guard(out), guard(bias), plan)
@@ -131,7 +134,7 @@ def _make_plan(
         a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, at_a: int, at_b: int
     ) -> Tensor:
         if plain and torch.is_grad_enabled():
-            return Product.apply(a, b, bias, (direct, alpha, precision, at_a, at_b))
+            return differentiable(a, b, bias, None, alpha, precision, direct, (a, b, out, bias, alpha, 0, at_a, at_b))
         return (as_operator if torch.is_grad_enabled() else direct)(a, b, out, bias, alpha, beta, at_a, at_b)
 
     return tracked

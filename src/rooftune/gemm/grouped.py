@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -76,7 +77,7 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
     both = [*a, *b]
     if not all(isinstance(x, Tensor) for x in both):
         named = _named(a, b)
-        with callers_stream(named.values()):
+        with callers_stream(named.values()), nullcontext() if isinstance(a[0], Tensor) else torch._C._DisableAutocast():
             both = [as_tensor(x, name) for name, x in named.items()]
             return [as_kind(x, kind_of(a[0])) for x in grouped_matmul(both[: len(a)], both[len(a) :], config=config)]
     if not both or torch.compiler.is_compiling() or _needs_matmul(both):

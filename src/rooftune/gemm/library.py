@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
 from rooftune.core.arrays import is_traced, refuse_tangents
 from rooftune.core.literals import literal
@@ -17,20 +16,20 @@ from rooftune.gemm.activations import BUILT_IN, find
 
 Tensor = torch.Tensor
 
-torch.library.define(
-    "rooftune::matmul",
-    "(Tensor a, Tensor b, Tensor? bias, ScalarType? out_dtype, str? activation, Scalar alpha, str? precision,"
+_library = torch.library.Library("rooftune", "FRAGMENT")
+_library.define(
+    "matmul(Tensor a, Tensor b, Tensor? bias, ScalarType? out_dtype, str? activation, Scalar alpha, str? precision,"
     " str? config) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
+_BACKENDS = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU
 
 
-def _uncast(a: Tensor, b: Tensor, **options: Any) -> Tensor:
+def uncast(a: Tensor, b: Tensor, **options: Any) -> Tensor:
     with torch._C._DisableAutocast():
         return registry["gemm"].function(a, b, **options)
 
 
-@torch.library.impl("rooftune::matmul", ["cpu", "cuda"])
 def _run(
     a: Tensor,
     b: Tensor,
@@ -42,18 +41,12 @@ def _run(
     config: Any,
 ) -> Tensor:
     options = {"out_dtype": out_dtype, "activation": activation, "alpha": alpha, "precision": precision}
-    with torch.set_grad_enabled(False):
-        return _uncast(a, b, bias=bias, config=config and ast.literal_eval(config), **options)
+    return uncast(a, b, bias=bias, config=config and ast.literal_eval(config), **options)
 
 
 @torch.library.register_fake("rooftune::matmul")
 def _fake(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any, *rest: Any) -> Tensor:
     return a.new_empty(torch.matmul(a, b).shape, dtype=out_dtype or a.dtype)
-
-
-def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    a, b, bias, _, ctx.activation, ctx.alpha, ctx.precision, _ = inputs
-    ctx.save_for_backward(a, b, bias)
 
 
 def _like(operand: Tensor, gradient: Tensor, matrices: Tensor) -> Tensor:
@@ -69,7 +62,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
     def multiply(x: Tensor, y: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
         if traced:
             return torch.ops.rooftune.matmul(x, y, bias, out_dtype, None, ctx.alpha, ctx.precision, None)
-        return _uncast(x, y, bias=bias, out_dtype=out_dtype, alpha=ctx.alpha, precision=ctx.precision)
+        return uncast(x, y, bias=bias, out_dtype=out_dtype, alpha=ctx.alpha, precision=ctx.precision)
 
     if activation := find(ctx.activation):
         (gradient,) = torch.func.vjp(activation.in_pytorch, multiply(a, b, bias, gradient.dtype))[1](gradient)
@@ -91,25 +84,46 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
         # A weight that is stored transposed gets its gradient that way round, which spares autograd a copy.
         for_b = multiply(gradient.mT, left).mT if right.stride(-1) != 1 else multiply(left.mT, gradient)
         for_b = _like(b, for_b, right)
-    return for_a, for_b, for_bias, None, None, None, None, None
+    return for_a, for_b, for_bias, None
 
 
-torch.library.register_autograd("rooftune::matmul", _backward, setup_context=_remember)
-
-
-class Product(torch.autograd.Function):
-    """An eager product with no activation. `facts` starts with the plan of the same call without gradients."""
-
+class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, facts: tuple) -> Tensor:
-        plan, ctx.alpha, ctx.precision, *addresses = facts
-        ctx.activation = None
+        """`facts` ends with a function that gives the result, and its arguments."""
+        ctx.activation, ctx.alpha, ctx.precision, function, arguments = facts
         ctx.save_for_backward(a, b, bias)
-        return plan(a, b, None, bias, ctx.alpha, 0, *addresses)
+        return function(*arguments)
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple:
-        return _backward(ctx, *gradients)[:4]
+    backward = staticmethod(_backward)
+
+
+_apply = super(torch.autograd.Function, _Product).apply
+
+
+def differentiable(a: Tensor, b: Tensor, bias: Tensor | None, *facts: Any) -> Tensor:
+    """`Function.apply` takes as long as a launch to look for `torch.func`, so that is done here."""
+    return (_Product.apply if torch._C._are_functorch_transforms_active() else _apply)(a, b, bias, facts)
+
+
+def _below_autograd(keys: Any, *arguments: Any) -> Tensor:
+    """Where only the device's kernel is left, as in a compiled function, a second trip through C++ is spared."""
+    keys = keys & torch._C._after_autograd_keyset
+    if keys.highestPriorityTypeId() in _BACKENDS:
+        return _run(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return torch.ops.rooftune.matmul.default.redispatch(keys, *arguments)
+
+
+def _under_autograd(keys: Any, *arguments: Any) -> Tensor:
+    a, b, bias, _, activation, alpha, precision, _ = arguments
+    if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)):
+        return differentiable(a, b, bias, activation, alpha, precision, _below_autograd, (keys, *arguments))
+    return _below_autograd(keys, *arguments)
+
+
+torch.library.impl("rooftune::matmul", ["cpu", "cuda"], _run)
+_library.impl("matmul", _under_autograd, "Autograd", with_keyset=True)
 
 
 def _name(activation: Any) -> str | None:
@@ -153,7 +167,7 @@ def through_library(
     refuse_tensor_factors(alpha, beta)
     tensors = [x for x in (a, b, bias, out) if x is not None]
     if not all(isinstance(x, Tensor) for x in tensors):
-        raise TypeError("under torch.compile or forward-mode autograd, rooftune.matmul takes PyTorch tensors only")
+        raise TypeError("under torch.compile, rooftune.matmul takes PyTorch tensors only")
     refuse_tangents("rooftune.matmul", tensors)
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if out is not None and tracked:
@@ -166,12 +180,12 @@ def through_library(
             raise ValueError("beta scales the existing out, and needs one")
         bias = beta * out.to(torch.promote_types(out.dtype, torch.float32)) + (0 if bias is None else bias)
     fused, apart = _divide(activation, tracked)
-    if is_traced(a) or forward_ad._current_level >= 0 or (tracked and fused):
+    if is_traced(a) or (tracked and fused):
         text = literal(config) if config else None
         result = torch.ops.rooftune.matmul(a, b, bias, out_dtype, fused, alpha * 1.0, precision, text)
     else:
         options = {"out_dtype": out_dtype, "alpha": alpha, "precision": precision, "config": config}
-        result = _uncast(a, b, bias=bias, activation=fused, **options)
+        result = uncast(a, b, bias=bias, activation=fused, **options)
     result = apart(result) if apart else result
     if out is not None and (out.shape != result.shape or out.dtype != result.dtype):
         raise ValueError("out must have the result's shape and type")
