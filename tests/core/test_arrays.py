@@ -66,6 +66,35 @@ def test_cupy_in_and_out_on_cupys_stream():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("side", [False, True])
+def test_warm_calls_on_cupy_arrays_follow_their_views_and_options(side):
+    cupy = pytest.importorskip("cupy")
+    a, b = cupy.asarray(RANDOM.normal(size=(2, 40, 40)))
+    views = [a, a.T, a[::-1], b, cupy.broadcast_to(a[0], a.shape), cupy.append(0, a)[1:].reshape(a.shape)]
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) if side else cupy.cuda.Stream.null, torch.autocast("cuda"):
+        for x in views * 2:
+            out, both = cupy.ones((40, 40)).T, b.copy()
+            for result, expected in [
+                (rooftune.matmul(x, b), x @ b),
+                (rooftune.matmul(x.astype("f"), b.astype("f"), alpha=3, bias=b[0]), 3 * x @ b + b[0]),
+                (rooftune.matmul(x, b, out=out, beta=2, activation="relu"), (x @ b + 2).clip(0)),
+                (rooftune.matmul(x, both, out=both).copy(), x @ b),
+                (stream.triad(x, both, 2, out=both).copy(), x + 2 * x @ b),
+                (stream.copy(both.T, out=both), (x + 2 * x @ b).T),
+                (stream.mul(x, 0.5), x / 2),
+                (stream.dot(x, b), (x * b).sum()),
+            ]:
+                assert type(result) is cupy.ndarray
+                cupy.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-4)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    with pytest.raises(TypeError, match="b must be"):
+        stream.add(a, None)
+    with pytest.raises(ValueError, match="inner dimensions"):
+        rooftune.matmul(a, b[:3])
+
+
+@pytest.mark.gpu
 def test_cupys_graph_capture():
     cupy = pytest.importorskip("cupy")
     x = cupy.ones(1 << 20)

@@ -1,22 +1,25 @@
 """Arrays in and out. Kernels see PyTorch tensors; the caller gets back the kind that they passed."""
 
-import functools
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.utils._pytree import tree_leaves
 
+from rooftune.core.cache import Cache
 from rooftune.core.declaration import Call
 from rooftune.core.launch import current_device, current_stream
 from rooftune.core.workspace import capture_id
 
 _foreign_graph_pools: dict[int, Any] = {}
+_PACKAGES = {"numpy": {"numpy"}, "cupy": {"cupy"}, "jax": {"jax", "jaxlib"}, "numba": {"numba", "numba_cuda"}}
+_kinds: Cache[type, str] = Cache(64)
+_NOTHING = nullcontext()
 _PLAIN = torch.Tensor, torch.nn.Parameter
 
 
@@ -28,19 +31,16 @@ def kind_of(value: Any) -> str | None:
     """The library that an array belongs to: torch, numpy, cupy, jax, numba or other. None for a non-array."""
     if isinstance(value, torch.Tensor):
         return "torch"
-    if isinstance(value, np.ndarray):
-        return "numpy"
+    if value is None:
+        return None
+    if type(value) in _kinds:
+        return _kinds[type(value)]
     if isinstance(value, type) or not (hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")):
         return None
-    return _library_of(cast(Hashable, type(value)))
-
-
-@functools.lru_cache(64)
-def _library_of(array_type: Any) -> str:
-    packages = {base.__module__.partition(".")[0] for base in array_type.__mro__}
-    for kind, names in (("cupy", {"cupy"}), ("jax", {"jax", "jaxlib"}), ("numba", {"numba", "numba_cuda"})):
+    packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    for kind, names in _PACKAGES.items():
         if packages & names:
-            return kind
+            return _kinds.put(type(value), kind)
     return "other"
 
 
@@ -48,7 +48,7 @@ def is_array(value: Any) -> bool:
     return kind_of(value) is not None
 
 
-def _needs_copy(array: Any, kind: str | None) -> bool:
+def needs_copy(array: Any, kind: str | None) -> bool:
     """PyTorch has no view for negative strides, nor for NumPy's swapped or misaligned bytes."""
     if kind == "numpy" and not (array.dtype.isnative and array.flags.aligned):
         return True
@@ -68,12 +68,12 @@ def as_tensor(array: Any, name: str = "the argument") -> torch.Tensor:
         return array
     if kind is None:
         raise TypeError(f"{name} must be a PyTorch, CuPy, JAX or NumPy array; got {type(array).__name__}")
-    if isinstance(array, np.ma.MaskedArray):
+    if kind == "numpy" and isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array; fill it first")
-    if _needs_copy(array, kind):
+    if needs_copy(array, kind):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     if kind == "cupy" and _in_step_with_cupy(array.data.device_id):
-        return torch.from_dlpack(array.__dlpack__(stream=-1))
+        return torch._C._from_dlpack(array.__dlpack__(stream=-1))
     if kind in ("numba", "other") and hasattr(array, "__cuda_array_interface__"):
         tensor = torch.as_tensor(array)
         if handle := array.__cuda_array_interface__.get("stream"):
@@ -96,7 +96,7 @@ def as_kind(tensor: torch.Tensor, kind: str | None) -> Any:
     if kind == "numpy":
         return tensor.numpy()
     if kind == "cupy":
-        cupy, index = import_module("cupy"), tensor.get_device()
+        cupy, index = sys.modules["cupy"], tensor.get_device()
         if not (tensor.is_contiguous() and _in_step_with_cupy(index)):
             return cupy.from_dlpack(tensor)
         memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, index)
@@ -127,8 +127,14 @@ def callers_stream(values: Iterable[Any]) -> AbstractContextManager:
     """Make CuPy's current stream PyTorch's too, if one of the values is a CuPy array."""
     for value in values:
         if kind_of(value) == "cupy":
-            return nullcontext() if _in_step_with_cupy(value.data.device_id) else _on_cupys_stream(value.device)
-    return nullcontext()
+            index = value.data.device_id
+            if _in_step_with_cupy(index):
+                return _NOTHING
+            stream = sys.modules["cupy"].cuda.get_current_stream()
+            if index != current_device() or (stream.ptr and stream.is_capturing()):
+                return _on_cupys_stream(value.device)
+            return stream_of(stream.ptr, torch.device("cuda", index))
+    return _NOTHING
 
 
 @contextmanager
@@ -158,7 +164,7 @@ def through_torch(function: Callable[..., torch.Tensor], arrays: dict[str, Any],
         result = function(**tensors)
         if target is None:
             return as_kind(result, kind_of(next(iter(given.values()))))
-        if _needs_copy(target, kind):
+        if needs_copy(target, kind):
             target[...] = as_kind(result, kind)
         if result.is_cuda and "jax" in map(kind_of, given.values()):
             torch.cuda.current_stream(result.device).synchronize()  # JAX may reuse an input once it is let go

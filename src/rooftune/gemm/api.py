@@ -14,6 +14,8 @@ from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
+from rooftune.core.shortcut import Bare, on_cupy
+from rooftune.core.space import Config
 from rooftune.core.views import extent_bytes, guard, mark_changed
 from rooftune.gemm import cases, reference, rule, space, trial
 from rooftune.gemm.library import differentiable, refuse_tensor_factors, through_library, uncast
@@ -72,6 +74,11 @@ def matmul(
     for a_fits, b_fits, out_fits, bias_fits, plan in _plans.get(key, ()) if key else ():
         if a_fits(a) and b_fits(b) and out_fits(out) and bias_fits(bias):
             return plan(a, b, out, bias, alpha, beta, at_a, at_b)
+    refuse_tensor_factors(alpha, beta)
+    if key is None and config is None:
+        facts = out_dtype, activation, precision, alpha != 1, beta != 0, tf32_is_on()
+        if (result := on_cupy(_bare_call, facts, (out, a, b, bias), float(alpha), float(beta))) is not None:
+            return result
     options = {"out_dtype": out_dtype, "activation": activation, "precision": precision}
     if key is None:
         arrays = {"a": a, "b": b, "out": out} | ({} if bias is None else {"bias": bias})
@@ -94,7 +101,6 @@ def _make_plan(
     config: Any,
 ) -> Plan:
     """The guards tell autocast, gradients and lazy negation apart, so each has a plan of its own."""
-    refuse_tensor_factors(alpha, beta)
     tensors = [x for x in (a, b, out, bias) if x is not None]
 
     def as_operator(
@@ -117,14 +123,7 @@ def _make_plan(
         return as_operator
     if any(x.is_neg() for x in tensors):
         return on_copies
-    named = {"out": out, "bias": bias, "alpha": float(alpha), "beta": float(beta), **options}
-    problem = describe(a, b, **named)
-    call = Call(
-        a.detach(), b.detach(), **{name: x.detach() if isinstance(x, Tensor) else x for name, x in named.items()}
-    )
-    chosen = OP.choose(call, config).config
-    if not trial.is_trusted(problem, chosen, matmul):
-        chosen = OP.choose(call, {"method": "portable"}).config
+    problem, chosen = _chosen(a, b, config, out=out, bias=bias, alpha=float(alpha), beta=float(beta), **options)
     direct = _on_cpu(problem, options) if problem.gpu is None else _on_gpu(problem, chosen, a, b, out, bias, on_copies)
     if not any(x.requires_grad for x in tensors):
         return direct
@@ -138,6 +137,33 @@ def _make_plan(
         return (as_operator if torch.is_grad_enabled() else direct)(a, b, out, bias, alpha, beta, at_a, at_b)
 
     return tracked
+
+
+def _chosen(a: Tensor, b: Tensor, config: Any, **named: Any) -> tuple[Problem, Config]:
+    problem = describe(a, b, **named)
+    call = Call(
+        a.detach(), b.detach(), **{name: x.detach() if isinstance(x, Tensor) else x for name, x in named.items()}
+    )
+    chosen = OP.choose(call, config).config
+    if not trial.is_trusted(problem, chosen, matmul):
+        chosen = OP.choose(call, {"method": "portable"}).config
+    return problem, chosen
+
+
+def _bare(problem: Problem, config: Config, out: Tensor | None) -> Bare:
+    from rooftune.gemm.plan import product
+
+    assert problem.gpu is not None
+    launch = product(problem, problem.gpu, config)
+    result = torch.empty(problem.shape, dtype=problem.out_dtype, device="meta") if out is None else out
+    return Bare((lambda c, a, b, *rest: launch(c, b, a, *rest)) if problem.swapped else launch, result)
+
+
+def _bare_call(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *facts: Any) -> Bare:
+    out_dtype, activation, precision, scaled, accumulating, _ = facts
+    options = {"out_dtype": out_dtype, "activation": activation, "precision": precision}
+    factors = {"alpha": 0.5 if scaled else 1.0, "beta": float(accumulating)}
+    return _bare(*_chosen(a, b, None, out=out, bias=bias, **factors, **options), out)
 
 
 def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:
@@ -154,12 +180,8 @@ def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:
 def _on_gpu(
     problem: Problem, config: Any, a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, on_copies: Plan
 ) -> Plan:
-    from rooftune.gemm.plan import product
-
-    assert problem.gpu is not None
-    launch = product(problem, problem.gpu, config)
-    shape, dtype, device, swapped = problem.shape, problem.out_dtype, a.device, problem.swapped
-    strides = torch.empty(shape, device="meta").stride()
+    launch, result, _ = _bare(problem, config, out)
+    shape, strides, dtype, device = problem.shape, result.stride(), problem.out_dtype, a.device
     a_bytes, b_bytes, out_bytes, bias_bytes = (0 if x is None else extent_bytes(x) for x in (a, b, out, bias))
 
     def run(
@@ -178,9 +200,7 @@ def _on_gpu(
             ):
                 return on_copies(a, b, out, bias, alpha, beta, at_a, at_b)
             mark_changed((out,))
-        if swapped:
-            at_a, at_b = at_b, at_a
-        launch(at_a, at_b, at_out, at_bias, float(alpha), float(beta))
+        launch(at_out, at_a, at_b, at_bias, float(alpha), float(beta))
         return out
 
     return run

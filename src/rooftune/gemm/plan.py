@@ -19,7 +19,7 @@ from rooftune.gemm.realign import realign
 from rooftune.gemm.space import hopper_consumers, prepared, schedule
 
 Product = Callable[[int, int, int, int, float, float], None]
-"""Takes the addresses of a, b, c and the bias, then alpha and beta."""
+"""Takes the addresses of c, a, b and the bias, then alpha and beta."""
 
 _LINES_ACROSS, _MOST_HELD = 16, 32768
 """A program that splits float32 takes this many lines where they run across memory, and holds this many values."""
@@ -100,7 +100,7 @@ def product(problem: Problem, gpu: Gpu, config: Config) -> Product:
     else:
         multiply = portable_launch(inner, gpu, config)
     if inner == problem and not plan.sharers:
-        return lambda a, b, c, bias, alpha, beta: multiply(a, b, c, bias, 0, 0, 0, 0, 0, alpha, beta)
+        return lambda c, a, b, bias, alpha, beta: multiply(a, b, c, bias, 0, 0, 0, 0, 0, alpha, beta)
 
     # One temporary holds it all: the partial tiles, the copies of a and b, their summaries, and the doubts.
     pairs, halved = ((problem.a, inner.a), (problem.b, inner.b)), inner.halved
@@ -115,7 +115,7 @@ def product(problem: Problem, gpu: Gpu, config: Config) -> Product:
         split, again = _split_launch(problem, gpu, inner), _second_try(problem, gpu, config)
     fits_workspace, device = size == a_copy <= SCRATCH_BYTES, gpu.device
 
-    def run(a: int, b: int, c: int, bias: int, alpha: float, beta: float) -> None:
+    def run(c: int, a: int, b: int, bias: int, alpha: float, beta: float) -> None:
         shared = workspace(gpu) if plan.sharers else None
         counters = 0 if shared is None else shared.data_ptr()
         if fits_workspace:

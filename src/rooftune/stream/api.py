@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rooftune.core.arrays import dtype_name, refuse_gradients, same_device, same_dtype, through_torch
+from rooftune.core.arrays import as_tensor, dtype_name, refuse_gradients, same_device, same_dtype, through_torch
 from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.op import Op
+from rooftune.core.shortcut import Bare, on_cupy
+from rooftune.core.space import Config
 from rooftune.core.views import check_output, guard
 from rooftune.stream import cases, reference, space
-from rooftune.stream.plan import Plan, Tensor, dot_plan, elementwise_plan
+from rooftune.stream.plan import Plan, Tensor, bare_dot, bare_elementwise, dot_plan, elementwise_plan
 
 Array = Any
 Options = Mapping[str, Any] | None
@@ -67,6 +69,8 @@ def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -
     except AttributeError:
         key = None
     if key is None:
+        if config is None and (result := on_cupy(_bare, (kind, None), (out, x, y), s)) is not None:
+            return result
         names = _NAMES[kind]
         return through_torch(
             lambda **named: _run(kind, named[names[0]], named[names[1]], s, named.get(names[2]), config),
@@ -81,9 +85,9 @@ def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -
     return plan(x, y, s, out, at_x, at_y, at_out)
 
 
-def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Options) -> Plan:
+def _checked(kind: str, x: Tensor, y: Tensor, out: Tensor | None) -> space.Problem:
     x_name, y_name, out_name = _NAMES[kind]
-    inputs = {x_name: x, y_name: y}
+    inputs = {x_name: as_tensor(x, x_name), y_name: as_tensor(y, y_name)}
     same_device(inputs if out is None else inputs | {out_name: out})
     same_dtype(inputs, space.DTYPES)
     if x.shape != y.shape:
@@ -95,6 +99,23 @@ def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Opti
             raise TypeError(
                 f"{out_name} is {dtype_name(out.dtype)}; the result is {dtype_name(problem.result_dtype())}"
             )
+    return problem
+
+
+def _config(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Options) -> Config:
+    operands = {"copy": (x,), "mul": (x, 1.0), "triad": (x, y, 0.4), "nstream": (out, x, y, 0.4)}.get(kind, (x, y))
+    return OPS[kind].choose(Call(*operands, **({} if kind == "nstream" else {"out": out})), config).config
+
+
+def _bare(x: Tensor, y: Tensor, out: Tensor | None, kind: str, config: Options) -> Bare:
+    problem = _checked(kind, x, y, out)
+    assert problem.gpu is not None
+    make = bare_dot if kind == "dot" else bare_elementwise
+    return make(problem, problem.gpu, _config(kind, x, y, out, config), x, y, out)
+
+
+def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Options) -> Plan:
+    problem = _checked(kind, x, y, out)
     flagged = any(tensor.requires_grad or tensor.is_neg() for tensor in (x, y, out) if tensor is not None)
 
     def by_way_of_plain_tensors(x: Tensor, y: Tensor, s: float, out: Tensor | None, *addresses: int) -> Tensor:
@@ -105,11 +126,10 @@ def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Opti
 
     if flagged:
         return by_way_of_plain_tensors
-    operands = {"copy": (x,), "mul": (x, 1.0), "triad": (x, y, 0.4), "nstream": (out, x, y, 0.4)}.get(kind, (x, y))
-    chosen = OPS[kind].choose(Call(*operands, **({"out": out} if out_name == "out" else {})), config).config
     if problem.gpu is None:
+        _config(kind, x, y, out, config)  # which refuses one that is not valid
         return lambda x, y, s, out, *addresses: reference.on_cpu(kind, x, y, s, out)
-    return (dot_plan if kind == "dot" else elementwise_plan)(problem, problem.gpu, chosen, x, y, out)
+    return (dot_plan if kind == "dot" else elementwise_plan)(_bare(x, y, out, kind, config), x, y, out)
 
 
 def _declare(function: Any) -> Op:

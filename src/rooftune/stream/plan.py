@@ -6,6 +6,7 @@ import torch
 
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
+from rooftune.core.shortcut import Bare
 from rooftune.core.space import Config
 from rooftune.core.views import Shape, collapse, extent, extent_bytes, mark_changed
 from rooftune.core.workspace import COUNTER_BYTES, workspace
@@ -29,7 +30,7 @@ def _pointer(tensor: Tensor) -> Pointer:
     return Pointer(tensor.dtype, tensor.data_ptr() % 16 == 0)
 
 
-def elementwise_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: Tensor, out: Tensor | None) -> Plan:
+def bare_elementwise(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: Tensor, out: Tensor | None) -> Bare:
     from rooftune.stream.kernels import elementwise
 
     target = torch.empty_like(x, device="meta") if out is None else out
@@ -45,7 +46,11 @@ def elementwise_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: T
         num_warps=config["warps"],
         launch_pdl=gpu.hopper,
     )
+    return Bare(launch, target, (strides[1] == strides[0], strides[2] == strides[0]))
 
+
+def elementwise_plan(bare: Bare, x: Tensor, y: Tensor, out: Tensor | None) -> Plan:
+    launch, _, (x_in_step, y_in_step) = bare
     if out is None:
 
         def allocating(x: Tensor, y: Tensor, s: float, out: Tensor | None, at_x: int, at_y: int, at_out: int) -> Tensor:
@@ -56,7 +61,6 @@ def elementwise_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: T
         return allocating
 
     out_bytes, x_bytes, y_bytes = extent_bytes(out), extent_bytes(x), extent_bytes(y)
-    x_in_step, y_in_step = strides[1] == strides[0], strides[2] == strides[0]
 
     def writing(x: Tensor, y: Tensor, s: float, out: Tensor | None, at_x: int, at_y: int, at_out: int) -> Tensor:
         assert out is not None
@@ -79,10 +83,10 @@ def _set_aside(tensor: Tensor) -> Tensor:
     return tensor.as_strided((extent(tensor.shape, tensor.stride()),), (1,)).clone()
 
 
-def dot_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: Tensor, out: Tensor | None) -> Plan:
+def bare_dot(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: Tensor, out: Tensor | None) -> Bare:
     from rooftune.stream.kernels import dot
 
-    block, dtype, device = block_size(config, x.dtype), problem.result_dtype(), x.device
+    block, dtype = block_size(config, x.dtype), problem.result_dtype()
     sizes, strides, wide = _walk((x, y), block) if problem.elements else ((1,), ((1,), (1,)), False)
     launch = bind(
         dot,
@@ -95,14 +99,23 @@ def dot_plan(problem: Problem, gpu: Gpu, config: Config, x: Tensor, y: Tensor, o
         launch_pdl=gpu.hopper,
     )
 
+    def with_workspace(at_out: int, at_x: int, at_y: int, s: float) -> None:
+        scratch = workspace(gpu)
+        counter = scratch.data_ptr()
+        launch(at_out, at_x, at_y, counter, counter + COUNTER_BYTES)
+
+    return Bare(with_workspace, torch.empty((), dtype=dtype, device="meta"))
+
+
+def dot_plan(bare: Bare, x: Tensor, y: Tensor, out: Tensor | None) -> Plan:
+    launch, dtype, device = bare.launch, bare.result.dtype, x.device
+
     def run(x: Tensor, y: Tensor, s: float, out: Tensor | None, at_x: int, at_y: int, at_out: int) -> Tensor:
         if out is None:
             out = torch.empty_strided((), (), dtype=dtype, device=device)
         else:
             mark_changed((out,))
-        scratch = workspace(gpu)
-        counter = scratch.data_ptr()
-        launch(out.data_ptr(), at_x, at_y, counter, counter + COUNTER_BYTES)
+        launch(out.data_ptr(), at_x, at_y, s)
         return out
 
     return run
