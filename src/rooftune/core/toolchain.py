@@ -13,7 +13,7 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -82,13 +82,22 @@ _compilers = ThreadPoolExecutor(8, "rooftune-compile")
 _delegating = False
 
 
+@functools.cache
+def _hashing() -> Future:
+    """Triton hashes its own library for the first compilation. That can go on while its driver is being built."""
+    return _compilers.submit(triton.runtime.cache.triton_key)
+
+
 def in_background(kernel: Any, compile_kernel: Callable[[], Any]) -> Callable[[], Any]:
     """Start a compilation, and return what waits for it. Most of its time passes outside the GIL."""
     if _delegating or not threading.main_thread().is_alive():  # this process forks, or may start no more threads
         compiled = compile_kernel()
         return lambda: compiled
 
+    hashed = _hashing()
+
     def with_launcher() -> Any:
+        hashed.result()
         compiled = compile_kernel()
         if RELEASE < (3, 7) and compiled.module is None:  # each signature has its own launcher, built from C
             triton.runtime.driver.active.launcher_cls(compiled.src, compiled.metadata)

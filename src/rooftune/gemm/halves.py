@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 
 from rooftune.core.device import await_previous_kernel
-from rooftune.gemm.blocks import block, opened
+from rooftune.gemm.blocks import along, block, opened
 
 LOW = tl.constexpr(2.0**-11)
 
@@ -32,6 +32,18 @@ def low_offset(view: tl.tuple, FORM: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _stretch(matrix: tl.tuple, lines: tl.tensor, start: tl.tensor, DEPTH: tl.constexpr, FORM: tl.constexpr) -> tl.tuple:
+    """Pointers to a stretch's first piece, the step to the next, which lines exist, the piece's places, and K.
+
+    The compiler's time grows with the square of the operations, so the pieces share what they can.
+    """
+    depth = start + tl.arange(0, DEPTH)
+    k = matrix[2] * (FORM[0] if FORM[1] == "rows" else 1)
+    step = along(matrix, tl.full((), DEPTH, tl.int32), 1, FORM)[0]
+    return block(matrix, lines, depth, FORM)[0], step, along(matrix, lines, 0, FORM)[1][:, None], depth[None, :], k
+
+
+@triton.jit
 def _read(
     matrix: tl.tuple, lines: tl.tensor, start: tl.tensor, largest: tl.tensor, FORM: tl.constexpr, PIECES: tl.constexpr
 ) -> tl.tuple:
@@ -41,9 +53,9 @@ def _read(
     """
     DEPTH: tl.constexpr = largest.shape[1]
     pieces: tl.tuple = ()
+    pointers, step, inside, depth, k = _stretch(matrix, lines, start, DEPTH, FORM)
     for i in tl.static_range(PIECES):
-        pointers, inside = block(matrix, lines, tl.arange(0, DEPTH) + start + i * DEPTH, FORM)
-        pieces += (tl.load(pointers, inside, 0.0),)
+        pieces += (tl.load(pointers + i * step, inside & (depth < k - i * DEPTH), 0.0),)
     for i in tl.static_range(PIECES):
         largest = tl.maximum(largest, pieces[i].to(tl.int32, bitcast=True) & 0x7FFFFFFF)
     return pieces, largest
@@ -62,13 +74,15 @@ def _write(
     """Write the halves of a stretch over 2^shift, and add to `lost` a bound on what underflows."""
     DEPTH: tl.constexpr = lost.shape[1]
     unit, scale = _power_of_two(shift)[:, None], _power_of_two(-shift)[:, None]
+    pointers, step, inside, depth, k = _stretch(targets[0], lines, start, DEPTH, TO)
+    lows = pointers + targets[1]
     for i in tl.static_range(len(pieces)):
         sizes, scaled = tl.abs(pieces[i]), pieces[i] * scale
         lost += tl.where(sizes < unit * 2.0**-13, tl.minimum(sizes, unit * 2.0**-36), 0.0)
         rounded = scaled.to(tl.float16)
-        pointers, inside = block(targets[0], lines, tl.arange(0, DEPTH) + start + i * DEPTH, TO)
-        tl.store(pointers, rounded, inside)
-        tl.store(pointers + targets[1], (scaled - rounded.to(tl.float32)) * (1 / LOW), inside)
+        wanted = inside & (depth < k - i * DEPTH)
+        tl.store(pointers + i * step, rounded, wanted)
+        tl.store(lows + i * step, (scaled - rounded.to(tl.float32)) * (1 / LOW), wanted)
     return lost
 
 

@@ -56,7 +56,7 @@ def _split_launch(problem: Problem, gpu: Gpu, halves: Problem) -> Launch:
         # Values that are written as they were read need no exchange between the lanes.
         to, per_lane = ((8, "rows"), 8) if source.column_major else ((form[0], "rows"), 4)
         target = target._replace(columns=-(-problem.k // to[0]) * to[0], batch_strides=(target.plane,))
-        pieces = held // (32 * warps * per_lane)
+        pieces = min(8, held // (32 * warps * per_lane))  # fewer would spill, and more are slow to compile
         programs.append(_count(problem, source) * -(-source.rows // (held // depth)))
         views.append((view_of(source, problem.batch, form), view_of(target, (1,), to)))
         forms.append((form, to))
