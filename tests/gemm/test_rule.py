@@ -8,6 +8,7 @@ from support import run_script
 
 import rooftune
 from rooftune.core.gpu import H100, pretend
+from rooftune.gemm import rule
 from rooftune.gemm.api import OP
 from rooftune.gemm.cases import sized
 
@@ -28,6 +29,17 @@ def test_the_default_rule_always_gives_a_valid_config(gpu, shape, dtype, layout)
         call = rooftune.Call(*sized(f"{'x'.join(map(str, shape))}:{dtype}:{layout}")().args)
         config = OP.choose(call).config
         assert OP.refusal(config, OP.describe(call)) is None
+
+
+@pytest.mark.parametrize("case", ["{}x776x1032:bf16:nt:bias", "776x1032x{}:bf16:tn"])
+def test_close_counts_of_tokens_share_the_default_rules_work(monkeypatch, case):
+    modelled = set()
+    monkeypatch.setattr(rule, "microseconds", lambda config, problem: modelled.add(problem) or 1.0)
+    with pretend(replace(H100, name="a card of this test's own")), torch.device("meta"):
+        for tokens in range(1025, 1153):
+            call = sized(case.format(tokens))()
+            assert OP.refusal(OP.choose(call).config, OP.describe(call)) is None
+    assert len(modelled) == 2
 
 
 def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_path):

@@ -5,6 +5,7 @@ Some costs add up, and others overlap in groups. Their weights were fitted to 70
 pick for a problem left out of the fit takes 6% longer than the best candidate, on average.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -83,6 +84,7 @@ class Loads(NamedTuple):
     """How far the pieces of rows fall short of what memory delivers best."""
 
 
+@functools.lru_cache(maxsize=8)  # a tile's splits ask for the same
 def _loads(x: Operand, side: int, depth: int, size: int, hopper: bool) -> Loads:
     """`x` is [side, K]."""
     block = min(side, x.rows), min(depth, x.columns)

@@ -94,7 +94,7 @@ def _splits(config: dict[str, Any], problem: Problem, splits: list[int]) -> Iter
         yield time, finer
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=2048)
 def _best(problem: Problem, items: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     given, furthest = dict(items), 0
     timed: list[tuple[float, dict[str, Any]]] = []
@@ -109,6 +109,27 @@ def _best(problem: Problem, items: tuple[tuple[str, Any], ...]) -> dict[str, Any
     raise ConfigError(f"no config with {given} is valid for this problem: {list(CONSTRAINTS)[furthest]}")
 
 
+def _filled(size: int) -> int:
+    """Raised to the end of its last tile."""
+    unit = 64 if size > 512 else 16 if size > 64 else 1
+    return -(-size // unit) * unit
+
+
+def _stand_in(problem: Problem) -> Problem:
+    """One problem for many counts of tokens, which are M in a layer and K in the gradient of its weights."""
+    a, b, c, bias = problem.a, problem.b, problem.c, problem.bias
+    if problem.batches == 1 and not a.column_major:
+        rows = _filled(problem.m)
+        a, c, bias = a._replace(rows=rows), c._replace(rows=rows), bias and bias._replace(rows=rows)
+    elif problem.batches == 1 and not b.column_major:
+        a, b = a._replace(columns=_filled(problem.k)), b._replace(rows=_filled(problem.k))
+    return problem._replace(shape=(), a=a, b=b, c=c, bias=bias)
+
+
 def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:
     """The best config among those that have the `given` values."""
+    if not given:
+        config = _best(_stand_in(problem), ())
+        if _first_refusal(config, problem) is None:
+            return dict(config)
     return dict(_best(problem, tuple((given or {}).items())))
