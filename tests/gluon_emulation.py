@@ -94,7 +94,7 @@ def install():
     triton.runtime.jit._normalize_ty = lambda kind: normalise(tl.constexpr if kind == "gl.constexpr" else kind)
     for module in (halves, tile_parts, tile_spread, tile_interpolate, circulant):
         module.gl, module.tl = language, tl
-    halves.mma_v2 = lambda a, b, total: _tensor(_data(a) @ _data(b) + _data(total), total.dtype)
+    halves.mma_v2 = halves.multiply_add = lambda a, b, total: _tensor(_data(a) @ _data(b) + _data(total), total.dtype)
     bind = tiles.bind
 
     def bind_with_warps(*arguments, **options):

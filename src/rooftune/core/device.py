@@ -39,3 +39,44 @@ def polynomial(v: tl.tensor, COEFFICIENTS: tl.constexpr, FIRST: tl.constexpr, SC
     for power in tl.static_range(LAST - 2, FIRST - 1, -1):
         value = value * v + COEFFICIENTS[power] * SCALE
     return value
+
+
+@triton.jit
+def all_warps_meet() -> None:
+    """For Gluon kernels, whose own barrier changes its name between releases."""
+    tl.debug_barrier()
+
+
+@triton.jit
+def sum_parts(
+    total: tl.tensor,
+    slots: tl.tensor,
+    pitch: tl.constexpr,
+    mine: tl.tensor,
+    parts: tl.tensor,
+    counter: tl.tensor,
+    staggered: tl.tensor,
+    AT_ONCE: tl.constexpr,
+) -> tl.tuple:
+    """Hand in one part of a tile. The last to do so gets the sum, and True.
+
+    `slots` points to the first part's elements. Nobody waits, so no order of scheduling can deadlock. The parts are
+    added in their own order whoever comes last, so the bits never vary. Where they are `staggered`, the first is often
+    finished last, and then need not leave its registers. AT_ONCE parts are loaded before any is waited for.
+    """
+    last = False
+    if staggered & (mine == 0):
+        last = tl.atomic_add(counter, 0, sem="acquire") == parts - 1
+    if not last:
+        tl.store(slots + mine * pitch, total)
+        tl.debug_barrier()
+        last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1
+        if last and mine != 0:
+            total = tl.load(slots)
+    if last:
+        tl.store(counter, 0)
+        for part in range(1, parts, AT_ONCE):
+            total += tl.load(slots + part * pitch)
+            for more in tl.static_range(1, AT_ONCE):
+                total += tl.load(slots + (part + more) * pitch, part + more < parts, 0.0)
+    return total, last

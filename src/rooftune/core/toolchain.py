@@ -43,7 +43,7 @@ OPTIONS = {"enable_fp_fusion": True}
 """Options for every kernel. From 3.9 a multiply and an add are fused only on request."""
 
 FLOAT64_MMA_ROWS = 8 if RELEASE >= (3, 8) else 16
-"""Rows of the float64 tensor-core instruction. From 3.8 a 16-row layout still compiles, and gives wrong numbers."""
+"""Rows of the float64 tensor-core instruction that `tl.dot` becomes."""
 
 
 def gluon_copies() -> tuple[Any, Any]:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from rooftune.core import toolchain
-from rooftune.core.device import await_previous_kernel
+from rooftune.core.device import await_previous_kernel, sum_parts
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
@@ -14,7 +14,7 @@ from rooftune.gemm.epilogue import activated, row_of, summed
 from rooftune.gemm.halves import LOW, low_offset, unscaled
 from rooftune.gemm.problem import Problem, form_of
 from rooftune.gemm.space import portable_warps, schedule, slice_of
-from rooftune.gemm.tiling import leave, meet, sum_parts, tile_position
+from rooftune.gemm.tiling import leave, meet, tile_position
 
 _INTERPRETING = tl.constexpr(toolchain.INTERPRETING)
 
@@ -188,7 +188,7 @@ def portable_matmul(
     else:
         ready = True
         if SPLIT:
-            total, ready = sum_parts(total, slots + cells, TILE[0] * TILE[1], part, parts, counter, False)
+            total, ready = sum_parts(total, slots + cells, TILE[0] * TILE[1], part, parts, counter, False, 1)
         if PRECISION == "halves":  # noqa: SIM102
             if ready:
                 summaries = a_summary, item * a_batched, b_summary, item * b_batched

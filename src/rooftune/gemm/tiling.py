@@ -1,4 +1,4 @@
-"""How the work is shared out: the order of the tiles, and the sum over the parts of a tile that is split along K."""
+"""How the work is shared out: the order of the tiles, and the meeting of the parts of a tile that is split along K."""
 
 import triton
 import triton.language as tl
@@ -16,38 +16,6 @@ def tile_position(tile: tl.tensor, tiles_m: tl.tensor, tiles_n: tl.tensor, group
     height = tl.minimum(tiles_m - band * group, group)
     column = tile // height
     return batch, band * group + tile % height, column + band % 2 * (tiles_n - 1 - 2 * column)
-
-
-@triton.jit
-def sum_parts(
-    total: tl.tensor,
-    slots: tl.tensor,
-    pitch: tl.constexpr,
-    mine: tl.tensor,
-    parts: tl.tensor,
-    counter: tl.tensor,
-    staggered: tl.tensor,
-) -> tl.tuple:
-    """Hand in one part of a tile. The last to do so gets the sum, and True.
-
-    `slots` points to the first part's elements. Nobody waits, so no order of scheduling can deadlock. The parts are
-    added in their own order whoever comes last, so the bits never vary. Where they are `staggered`, the first is often
-    finished last, and then need not leave its registers.
-    """
-    last = False
-    if staggered & (mine == 0):
-        last = tl.atomic_add(counter, 0, sem="acquire") == parts - 1
-    if not last:
-        tl.store(slots + mine * pitch, total)
-        tl.debug_barrier()
-        last = tl.atomic_add(counter, 1, sem="acq_rel") == parts - 1
-        if last and mine != 0:
-            total = tl.load(slots)
-    if last:
-        tl.store(counter, 0)
-        for part in range(1, parts):
-            total += tl.load(slots + part * pitch)
-    return total, last
 
 
 _GAVE_UP, _LEFT = tl.constexpr(1 << 10), tl.constexpr(1 << 11)

@@ -8,6 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from rooftune.core.float64_cores import multiply_add
+
 
 @gluon.jit
 def pieces(x: gl.tensor, PRECISION: gl.constexpr) -> gl.tuple:
@@ -54,7 +56,7 @@ def matmul(a: gl.tuple, b: gl.tuple, total: gl.tensor) -> gl.tensor:
     """`total` plus a·b. The small products go first, since the tensor cores round toward zero."""
     if len(a) == 2:
         total = mma_v2(a[0], b[1], mma_v2(a[1], b[0], total))
-    return mma_v2(a[0], b[0], total)
+    return multiply_add(a[0], b[0], total) if total.dtype == gl.float64 else mma_v2(a[0], b[0], total)
 
 
 @gluon.jit

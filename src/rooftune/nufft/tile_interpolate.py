@@ -41,7 +41,6 @@ def interpolate_tiles(
     PRECISION: gl.constexpr,
     PASS: gl.constexpr,
     STEP: gl.constexpr,
-    ROWS: gl.constexpr,
     WIDE: gl.constexpr,
     PARTS: gl.constexpr,
 ) -> None:
@@ -51,7 +50,7 @@ def interpolate_tiles(
     X: gl.constexpr = SHAPE[3]
     DOUBLE: gl.constexpr = PRECISION == "float64"
     real: gl.constexpr = records.dtype.element_ty
-    LINES: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [ROWS, 8])
+    LINES: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, LINES, 1 if DOUBLE else 2)
     B: gl.constexpr = gl.DotOperandLayout(1, LINES, 1 if DOUBLE else 2)
     BY_POINT: gl.constexpr = gl.SliceLayout(

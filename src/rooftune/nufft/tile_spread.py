@@ -87,7 +87,6 @@ def spread_tiles(
     PRECISION: gl.constexpr,
     PASS: gl.constexpr,
     STEP: gl.constexpr,
-    ROWS: gl.constexpr,
     WIDE: gl.constexpr,
     PARTS: gl.constexpr,
     SIDES: gl.constexpr,
@@ -100,7 +99,7 @@ def spread_tiles(
     DOUBLE: gl.constexpr = PRECISION == "float64"
     SCALED: gl.constexpr = not DOUBLE and values.dtype.element_ty == gl.float64
     real: gl.constexpr = records.dtype.element_ty
-    TILE: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [ROWS, 8])
+    TILE: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [1, gl.num_warps()], [16, 8])
     A: gl.constexpr = gl.DotOperandLayout(0, TILE, 1 if DOUBLE else 2)
     B: gl.constexpr = gl.DotOperandLayout(1, TILE, 1 if DOUBLE else 2)
     BY_POINT: gl.constexpr = gl.SliceLayout(

@@ -12,7 +12,6 @@ In 2D the tile has one plane. In 1D it has one row too, repeated to the instruct
 
 import torch
 
-from rooftune.core import toolchain
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
@@ -38,8 +37,7 @@ def tile_launch(
     dim, sizes, wide = len(grid.shape), (1, 1, *grid.shape)[-3:], 2 * grid.cells >= 1 << 31
     shape = (dim, *(1, 8)[: 3 - dim], *grid.tile, *(1, 1, *grid.bin_shape)[-3:])
     window = (grid.window.width, *grid.window.coefficients)
-    rows = toolchain.FLOAT64_MMA_ROWS if precision == "float64" else 16
-    constants = shape, window, precision, per_pass, config["step"], rows, wide, parts
+    constants = shape, window, precision, per_pass, config["step"], wide, parts
     summed = torch.float64 if limbs else layout.real
     pointers = [Pointer(kind) for kind in (summed, data, layout.real, torch.int32, torch.int32, torch.float64)]
     programs, warps = layout.jobs * -(-transforms // per_pass), tile_warps(config)
