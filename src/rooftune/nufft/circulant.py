@@ -18,7 +18,7 @@ from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
 from rooftune.nufft.fft import Fft, fft
 from rooftune.nufft.problem import Shape
-from rooftune.nufft.tile_parts import for_both_parts
+from rooftune.nufft.tile_parts import for_both_parts, with_parts
 
 Tensor = torch.Tensor
 
@@ -50,12 +50,9 @@ def _butterflies(values: gl.tuple, COSINES: gl.constexpr) -> gl.tuple:
             elif j == 0:
                 gaps += ((x[0] - y[0], x[1] - y[1]),)
             else:
-                re, im = x[0] - y[0], x[1] - y[1]
-                cosine, sine = (
-                    gl.full((), COSINES[32 * j // HALF], re.dtype),
-                    gl.full((), COSINES[(32 * j // HALF + 48) % 64], re.dtype),
-                )
-                gaps += ((re * cosine + im * sine, im * cosine - re * sine),)
+                cosine = gl.full((), COSINES[32 * j // HALF], x[0].dtype)
+                sine = gl.full((), COSINES[(32 * j // HALF + 16) % 64], x[0].dtype)
+                gaps += (_times((x[0] - y[0], x[1] - y[1]), cosine, sine),)
         even, odd = _butterflies(sums, COSINES), _butterflies(gaps, COSINES)
         result: gl.tuple = ()
         for k in gl.static_range(HALF):
@@ -104,21 +101,8 @@ def _indices(LANES: gl.constexpr, COLUMNS: gl.constexpr, NUMBERS: gl.constexpr, 
 
 
 @gluon.jit
-def _parts_at(start: gl.tensor, offsets: gl.tensor) -> gl.tensor:
-    """Pointers to both parts of complex numbers, which one instruction then moves."""
-    doubled = 2 * for_both_parts(offsets)
-    return (
-        start
-        + doubled
-        + gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, doubled.type.layout))))[
-            None, None, None, :
-        ]
-    )
-
-
-@gluon.jit
 def _load(start: gl.tensor, offsets: gl.tensor, wanted: gl.tensor, CACHE: gl.constexpr) -> gl.tuple:
-    re, im = gl.split(gl.load(_parts_at(start, offsets), for_both_parts(wanted), 0.0, cache_modifier=CACHE))
+    re, im = gl.split(gl.load(start + with_parts(offsets), for_both_parts(wanted), 0.0, cache_modifier=CACHE))
     return gl.convert_layout(re, offsets.type.layout), gl.convert_layout(im, offsets.type.layout)
 
 
@@ -166,9 +150,9 @@ def transform_columns(
         x = _exchanged(_along_registers((x[1], x[0]), COSINES), ROWS)
         # Were the two loads of the roots alike, the compiler would keep the first's in registers.
         x = _along_registers(_times(x, *_load(roots, lane * P + number, lane < Q, ".ca")), COSINES)
-        gl.store(_parts_at(matrices, cells), gl.join(x[1], x[0]), for_both_parts(inside))
+        gl.store(matrices + with_parts(cells), gl.join(x[1], x[0]), for_both_parts(inside))
     else:
-        gl.store(_parts_at(matrices, frequency * width + across), gl.join(x[0], x[1]), for_both_parts(present))
+        gl.store(matrices + with_parts(frequency * width + across), gl.join(x[0], x[1]), for_both_parts(present))
 
 
 def _lanes(size: int) -> int:

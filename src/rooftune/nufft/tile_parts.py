@@ -43,10 +43,14 @@ def for_both_parts(x: gl.tensor) -> gl.tensor:
 def with_parts(offsets: gl.tensor) -> gl.tensor:
     """Offsets of complex numbers as offsets of their two parts, which one instruction then moves."""
     doubled = 2 * for_both_parts(offsets)
+    LAYOUT: gl.constexpr = doubled.type.layout
     if len(offsets.shape) == 1:
-        return doubled + gl.arange(0, 2, gl.SliceLayout(0, doubled.type.layout))[None, :]
+        return doubled + gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :]
+    elif len(offsets.shape) == 2:
+        return doubled + gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, None, :]
     else:
-        return doubled + gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, doubled.type.layout)))[None, None, :]
+        parts = gl.arange(0, 2, gl.SliceLayout(0, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT))))
+        return doubled + parts[None, None, None, :]
 
 
 @gluon.jit
