@@ -10,6 +10,7 @@ from nufft_support import HAS_GPU, Planned, uniform, worst_case_error
 from support import relative_error
 
 from rooftune import nufft
+from rooftune.core.op import registry
 from rooftune.nufft import pipeline, sorting
 
 C64, C128 = torch.complex64, torch.complex128
@@ -67,6 +68,7 @@ def proven(monkeypatch):
 @pytest.mark.parametrize("dtype", [C64, C128])
 def test_the_adjoint_of_a_plan_that_left_its_points_unsorted_sorts_them_once(kernels, proven, monkeypatch, dtype):
     default = pipeline.rule.default
+    monkeypatch.setattr(registry["nufft"], "default", lambda problem: default(problem, {"method": "points"}))
     monkeypatch.setattr(pipeline.rule, "default", lambda problem, given: default(problem, given | {"method": "tiles"}))
     case, moved = (Planned(2, (300,), 200, dtype, eps=1e-4) for _ in range(2))
     assert not case.plan.config["sort"]
@@ -74,7 +76,7 @@ def test_the_adjoint_of_a_plan_that_left_its_points_unsorted_sorts_them_once(ker
         case.plan.setpts(*points.points)
         modes, values = case.random(), case.random(adjoint=True)
         back = case.plan.execute_adjoint(values)
-        assert case.plan._placement().target._sorted.config["sort"]
+        assert [config["sort"] for config in case.plan._placement().target._others] == [True]
         assert relative_error(back, points.exact(values, adjoint=True)) <= 2e-4
         gap = torch.vdot(back, modes) - torch.vdot(values, case.plan.execute(modes))
         assert abs(gap) <= 1e-6 * back.norm() * modes.norm()
@@ -111,7 +113,7 @@ def test_a_real_transform_does_not_leak_into_the_next(options, proven, kind, odd
 
 
 def test_real_values_reach_the_kernels_as_one_part(kernels, proven, monkeypatch):
-    case, passes = Planned(1, (16,), 40, eps=1e-2), []
+    case, passes = Planned(1, (16,), 40, eps=1e-2, config={"method": "points"}), []
     transfer = pipeline.Stage.transfer
     monkeypatch.setattr(
         pipeline.Stage, "transfer", lambda *facts, **more: passes.append(facts[3]) or transfer(*facts, **more)

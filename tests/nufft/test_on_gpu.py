@@ -107,7 +107,7 @@ def test_a_graph_sees_new_points_after_the_plans_config_has_changed(monkeypatch)
     modes = old.random()
     with torch.cuda.graph(graph):
         result = old.plan.execute(modes)
-    other = {"tiles": "points", "points": "tiles"}[old.plan.config["method"]]
+    other = "points" if old.plan.config["method"] == "tiles" else "tiles"
     monkeypatch.setattr(registry["nufft"], "default", lambda problem: rule.default(problem, {"method": other}))
     rooftune.clear_cache()
     old.plan.setpts(*new.points)

@@ -24,6 +24,7 @@ SCRATCH_BYTES = 1 << 20
 _RELAXED_CAPTURE = 2
 _PER_THREAD_STREAM = 2  # CUDA's one handle that names a different stream in each thread
 
+_thread = threading.local()
 _workspaces: Cache[tuple[int, int, int, int], torch.Tensor] = Cache(32)
 
 
@@ -55,6 +56,22 @@ def outside_capture() -> Iterator[None]:
         yield
     finally:
         _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+def host_flag(gpu: Gpu) -> ctypes.c_int:
+    """This thread's int32 in host memory, set to zero. A kernel writes it sooner than a copy could bring it back."""
+    name = "pinned" if gpu.index >= 0 else "plain"
+    if not hasattr(_thread, name):
+        memory = torch.empty(4, dtype=torch.int32, device="cpu", pin_memory=gpu.index >= 0)
+        setattr(_thread, name, (ctypes.c_int.from_address(memory.data_ptr()), memory))
+    flag = getattr(_thread, name)[0]
+    flag.value = 0
+    return flag
+
+
+def wait_for_stream(gpu: Gpu) -> None:
+    if gpu.index >= 0:
+        torch.accelerator.current_stream(gpu.index).synchronize()
 
 
 def workspace(gpu: Gpu) -> torch.Tensor:

@@ -1,14 +1,17 @@
 """Placing points and running transforms on the GPU, for one problem and config. It holds no data, so plans share it."""
 
-import functools
+import ctypes
 import math
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import Any
 
 import torch
 
 from rooftune.core import trust
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config, ConfigError
+from rooftune.core.workspace import host_flag, wait_for_stream
 from rooftune.nufft import records, rule
 from rooftune.nufft.phases import Factors
 from rooftune.nufft.problem import PointSet, Problem, Way, grids, not_finite
@@ -29,7 +32,7 @@ class Pipeline:
 
     def __init__(self, problem: Problem, gpu: Gpu, config: Config, coordinates: torch.dtype | None = None) -> None:
         self.problem, self.gpu, self.config, self.device = problem, gpu, config, gpu.device
-        self.data = problem.real
+        self.data, self.direct = problem.real, config["method"] == "direct"
         counts = problem.points, problem.targets
         self.stages = [
             Stage(gpu, config, grid, count, problem.eps, coordinates or self.data)
@@ -51,10 +54,13 @@ class Pipeline:
             return self._set_scattered(given)
         (stage,) = self.stages
         axes = [Axis(values, 0.0, *scale) for values, scale in zip(given.points, self._scales, strict=True)]
-        tallies = stage.tally(axes, check)
-        if check and any(tally[0].item() for tally in tallies):
-            raise not_finite(given.points)
-        return Placed([stage.place(axes, tallies, reuse and reuse.points[0])])
+        flag = host_flag(self.gpu) if check else None
+        tallies = stage.tally(axes, 0 if flag is None else ctypes.addressof(flag))
+        if flag is not None:
+            wait_for_stream(self.gpu)
+            if flag.value:
+                raise not_finite(given.points)
+        return Placed([stage.place(tallies, reuse and reuse.points[0])])
 
     def _set_scattered(self, given: PointSet) -> Placed:
         first, last = self.stages
@@ -66,7 +72,7 @@ class Pipeline:
             scale = last.grid.shape[axis] / _TURN / Fraction(cells_per_unit)
             targets.append(Axis(given.targets[axis], span.target_centre, *split(scale)))
             bands.append(window.upsampling / math.pi / cells_per_unit)
-        points = [stage.place(axes, stage.tally(axes), None) for stage, axes in ((first, sources), (last, targets))]
+        points = [stage.place(stage.tally(axes), None) for stage, axes in ((first, sources), (last, targets))]
         before = self._factors[0].make(sources, [sign * span.target_centre for span in given.spans], bands)
         return Placed(
             points, (before, self._factors[1].make(targets, [sign * span.centre for span in given.spans], bands))
@@ -99,21 +105,29 @@ class Pipeline:
             return placed._replace(ordered=True)
 
         def ordered(layout: Arrangement, part: Points) -> Points:
-            found = records.in_order(layout, part)
+            found = records.in_order(self.gpu, layout, part)
             return Points(part.records.copy_(found) if in_place else found, part.table)
 
         stages = zip(self.stages, placed.points, strict=True)
         return Placed([list(map(ordered, stage.layouts, parts)) for stage, parts in stages], placed.factors, True)
 
-    @functools.cached_property
-    def sorted_config(self) -> Config | None:
-        """For a type 2 on unsorted points, whose adjoint would gain by a sort: a config with the same grid and window.
+    def better_config(self, way: Way) -> Config | None:
+        """Another config, if a call gains enough by it to place the points again.
 
         A call cannot wait for that one's trial, so there is none where a trial is needed.
         """
         problem = self.problem
-        if problem.type != 2 or self.config["sort"] or problem.spread_only or not trust.proven(self.gpu):
+        if self.config["sort"] or problem.type == 3 or problem.spread_only or not trust.proven(self.gpu):
             return None
+        if self.direct:  # both directions take the same config, and so stay exact adjoints
+            asked = problem._replace(type=1, transforms=way.transforms)
+            if way.transforms <= problem.transforms or rule.direct_time(asked) < rule.PLACING_AGAIN:
+                return None
+            other = self._with_passes_for(problem.transforms, rule.default(asked))
+            return None if other["method"] == "direct" else other
+        if problem.type != 2 or not way.adjoint:
+            return None
+        # Spreading wants sorted points. With the same grid and window, the two directions stay exact adjoints.
         try:
             config = rule.default(
                 problem._replace(type=1), {name: self.config[name] for name in ("upsampling", "precision")}
@@ -130,7 +144,10 @@ class Pipeline:
         """
         if transforms <= self.problem.transforms or not (self.stages[0].tiled and trust.proven(self.gpu)):
             return self.config
-        kept = {name: value for name, value in self.config.items() if name not in ("transforms", "step")}
+        return self._with_passes_for(transforms, self.config)
+
+    def _with_passes_for(self, transforms: int, config: Mapping[str, Any]) -> Config:
+        kept = {name: value for name, value in config.items() if name not in ("transforms", "step")}
         return Config(rule.default(self.problem._replace(transforms=transforms), kept))
 
     def steps(self, way: Way) -> dict[str, Step]:
@@ -141,6 +158,8 @@ class Pipeline:
             builder = Steps(self.problem, config, self.stages, self._factors, way)
             if self.problem.type == 3:
                 steps = builder.between_points()
+            elif self.direct:
+                steps = builder.directly()
             else:
                 steps = builder.to_modes() if self.problem.spreads(way.adjoint) else builder.to_points()
             if len(self._steps) >= _MOST_WAYS and not self.in_graph:
@@ -150,6 +169,8 @@ class Pipeline:
 
     def _group(self, transforms: int) -> int:
         """How many transforms go together: those whose grids fit in the cache, or that share a pass."""
+        if self.direct:
+            return 256
         transforms = min(transforms, max(SPACE["transforms"]))
         if transforms not in self._groups:
             last = self.stages[-1]

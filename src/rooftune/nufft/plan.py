@@ -282,7 +282,7 @@ class Plan:
         """
         first, values = self._placement().items[0], as_tensor(data, "data").detach()
         assert first.given is not None and self._counts is not None
-        shapes.result_type(self._problem, values, None, real=False)
+        shapes.result_type(self._problem, values, None, real)
         values, problem = (values[0] if self._counts[0] else values).to(self._problem.dtype), first.given.problem
         if values.numel() != problem.transforms * math.prod(problem.input_shape):
             raise TypeError(

@@ -13,9 +13,12 @@ from rooftune.core.declaration import Cost
 from rooftune.core.gpu import Gpu
 from rooftune.core.keys import bucket
 from rooftune.nufft.accuracy import windows
-from rooftune.nufft.window import Window
+from rooftune.nufft.window import Window, fit
 
 Shape = tuple[int, ...]
+
+TURN_CELLS = 1 << 30
+"""The direct method has no grid, but takes its coordinates as places on one of this size."""
 
 
 class Problem(NamedTuple):
@@ -193,6 +196,8 @@ def held_cells(tile: Shape) -> int:
 def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> tuple[Grid, ...] | None:
     """The grid of each stage, or None if the config cannot reach eps. The last one is transformed."""
     upsampling, tile, tiled = config["upsampling"], config["tile"], config["method"] == "tiles"
+    if config["method"] == "direct":
+        return (Grid((TURN_CELLS,) * problem.dim, fit(2, 2.0, 2, True), tile, False),)
     fitted = windows(problem.design_eps, problem.dim, upsampling, config["precision"], problem.stages, short)
     if fitted is None:
         return None

@@ -14,9 +14,24 @@ from rooftune.core.gpu import H100, Gpu
 from rooftune.core.keys import bucket
 from rooftune.core.space import ConfigError
 from rooftune.nufft.problem import Grid, Problem, grids, held_cells
-from rooftune.nufft.space import CONSTRAINTS, SPACE, TILES, UNUSED_BY_POINTS, Values, grid_bytes, tile_warps, tile_words
+from rooftune.nufft.space import (
+    CONSTRAINTS,
+    SPACE,
+    TILES,
+    UNUSED_BY_DIRECT,
+    UNUSED_BY_POINTS,
+    Values,
+    direct_shares,
+    grid_bytes,
+    tile_warps,
+    tile_words,
+)
 
 _PER_CELL_OF_PRODUCT = {"float16": 0.017, "float32": 0.045, "float64": 0.098}
+_LAUNCHES_SAVED = 1.8e7
+"""What the host spends on the four more launches of a method with a grid."""
+PLACING_AGAIN = 3e8
+"""What it takes to read a few placed points back, and sort them for another config."""
 _SHARE_OF_SETPTS = 0.25
 """A plan is run a few times for each set of points, or once, or very often."""
 
@@ -52,7 +67,18 @@ def _points_time(config: Values, grid: Grid, count: int, spread: bool, gpu: Gpu)
     return count * sectors * per_sector * _float64_slowdown(config, gpu) ** 0.5
 
 
+def direct_time(problem: Problem) -> float:
+    """On the device. A program's turns follow each other, and two programs keep an SM busy."""
+    gpu = problem.gpu or H100
+    blocks, turns, shares = direct_shares(problem, problem.transforms, problem.type == 1)
+    waves = max(1, problem.transforms * blocks * shares / (2 * gpu.sms))
+    time = waves * (1 + -(-turns // shares)) * 2.1e6 + (shares > 1) * (2e6 + 1e5 * shares)
+    return time * _float64_slowdown(UNUSED_BY_DIRECT, gpu)
+
+
 def _time(problem: Problem, config: Values, gpu: Gpu) -> float:
+    if config["method"] == "direct":
+        return direct_time(problem) - _LAUNCHES_SAVED
     stages = grids(problem, config) or ()
     tiled, total = config["method"] == "tiles", 0.0
     spreads = (problem.type != 2, False)
@@ -74,6 +100,7 @@ def _time(problem: Problem, config: Values, gpu: Gpu) -> float:
 
 
 def _candidates(problem: Problem, gpu: Gpu) -> Iterator[dict[str, Any]]:
+    yield {"method": "direct", "tile": TILES[problem.dim][0]} | UNUSED_BY_DIRECT
     names = "tile", "upsampling", "precision"
     for values in itertools.product(TILES[problem.dim], SPACE["upsampling"], SPACE["precision"]):
         config = dict(zip(names, values, strict=True))

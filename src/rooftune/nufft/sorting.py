@@ -5,6 +5,7 @@ its coordinates in cells, relative to its tile, and its index. The fold is in fl
 are as accurate on the largest grid as on the smallest.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -19,13 +20,14 @@ import triton.language as tl
 from rooftune.core import toolchain
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
+from rooftune.nufft.device import record_words
 from rooftune.nufft.problem import Grid
 
 _BLOCK = 512
 _LEVELS = 7
 """A program of `allot_places` takes two to this power of bins."""
 _HEADER = 32
-"""The counters start with a flag for a coordinate that is not finite, the points placed, and the jobs made."""
+"""The counters start with a spare word, the points placed, and the jobs made."""
 
 
 @triton.jit
@@ -54,17 +56,30 @@ def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor, MERGE: tl.
     """Add 1 to each counter, and return what it held.
 
     Atomics on one address take turns. With MERGE, the lanes of a warp that share a counter make one between them.
+    Matching 32 different keys is slow, so it is done only if some neighbours agree. The second half is apart from the
+    first, so that a lane's atomics can all be under way before it waits for one.
     """
     if MERGE:
-        return tl.inline_asm_elementwise(
-            """{ .reg .b32 peers, before, count, rank, leader, first; .reg .pred leads;
-            match.any.sync.b32 peers, $2, -1; mov.u32 before, %lanemask_lt; and.b32 before, before, peers;
-            popc.b32 count, peers; popc.b32 rank, before; brev.b32 leader, peers; clz.b32 leader, leader;
-            setp.eq.u32 leads, rank, 0; setp.ge.and.s32 leads, $2, 0, leads; mov.u32 first, 0;
-            @leads atom.relaxed.gpu.global.add.u32 first, [$1], count;
-            shfl.sync.idx.b32 first, first, leader, 31, -1; add.u32 $0, first, rank; }""",
-            "=r,l,r",
+        peers, first = tl.inline_asm_elementwise(
+            """{ .reg .b32 peers, before, count, other; .reg .pred leads, alike;
+            shfl.sync.bfly.b32 other, $3, 1, 31, -1; setp.eq.s32 alike, other, $3; vote.sync.any.pred alike, alike, -1;
+            mov.u32 peers, %lanemask_eq; @alike match.any.sync.b32 peers, $3, -1;
+            mov.u32 before, %lanemask_lt; and.b32 before, before, peers; popc.b32 count, peers;
+            setp.eq.u32 leads, before, 0; setp.ge.and.s32 leads, $3, 0, leads; mov.u32 other, 0;
+            @leads atom.relaxed.gpu.global.add.u32 other, [$2], count; mov.b32 $0, peers; mov.b32 $1, other; }""",
+            "=r,=r,l,r",
             [counters + counter, tl.where(wanted, counter, -1)],
+            (tl.int32, tl.int32),
+            is_pure=False,
+            pack=1,
+        )
+        return tl.inline_asm_elementwise(
+            """{ .reg .b32 rank, leader, first;
+            mov.u32 rank, %lanemask_lt; and.b32 rank, rank, $1; popc.b32 rank, rank;
+            brev.b32 leader, $1; clz.b32 leader, leader;
+            shfl.sync.idx.b32 first, $2, leader, 31, -1; add.u32 $0, first, rank; }""",
+            "=r,r,r",
+            [peers, first],
             tl.int32,
             is_pure=False,
             pack=1,
@@ -73,11 +88,13 @@ def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor, MERGE: tl.
         return tl.atomic_add(counters + counter, 1, wanted, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "pitch", "nz", "ny", "nx"])
+@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "job_count", "pitch", "nz", "ny", "nx"])
 def sort_points(
     counters: tl.tensor,
+    ranks: tl.tensor,
     records: tl.tensor,
-    first_cells: tl.tensor,
+    table: tl.tensor,
+    flag: tl.tensor,
     z: tl.tensor,
     z_step: tl.int64,
     z_centre: tl.float64,
@@ -94,6 +111,7 @@ def sort_points(
     x_scale: tl.float64,
     x_scale_low: tl.float64,
     count: tl.tensor,
+    job_count: tl.tensor,
     pitch: tl.tensor,
     nz: tl.tensor,
     ny: tl.tensor,
@@ -109,7 +127,10 @@ def sort_points(
     MERGE: tl.constexpr,
     PLACE: tl.constexpr,
 ) -> None:
-    """Count the points of each bin or, with PLACE, take the next free place of the bin and write the record."""
+    """Count the points of each bin and note their ranks in it or, with PLACE, write each record in its place.
+
+    Counting raises the flag for a coordinate that is not finite.
+    """
     DIM: tl.constexpr = len(BIN)
     axes = (
         (z, z_step, z_centre, z_scale, z_scale_low),
@@ -136,21 +157,26 @@ def sort_points(
 
     counter = _counter(key, tl.program_id(0) % REPLICAS, pitch)
     if not PLACE:
-        tl.store(counters + 0 * index, 1, broken)
+        tl.store(flag + 0 * index, 1, broken)
         if SORTED:
-            _take(counters, counter, inside, MERGE)
+            tl.store(ranks + index, _take(counters, counter, inside, MERGE), inside)
     else:
-        place = (_take(counters, counter, inside, MERGE) if SORTED else index).to(tl.int64)
-        WORDS: tl.constexpr = DIM + SORTED
+        place = index.to(tl.int64)
+        if SORTED:
+            place = (tl.load(counters + counter, inside, 0) + tl.load(ranks + index, inside, 0)).to(tl.int64)
+        WORDS: tl.constexpr = record_words(DIM, SORTED, records.dtype.element_ty == tl.float64)
         word = tl.arange(0, triton.next_power_of_2(WORDS))[None, :]
         bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
         record = bits[:, None]
         for i in tl.static_range(DIM):
             record = tl.where(word == i, distances[i].to(bits.dtype, bitcast=True)[:, None], record)
             if not TILED:
-                tl.store(first_cells + place * DIM + i, firsts[i], inside)
+                tl.store(table + place * DIM + i, firsts[i], inside)
         target = records.to(tl.pointer_type(bits.dtype)) + place[:, None] * WORDS + word
         tl.store(target, record, inside[:, None] & (word < WORDS))
+        if TILED:  # the jobs that were not made are fewer than the points
+            spare = tl.load(counters + 2).to(tl.int64) + index[:, None]
+            tl.store(table + 4 * spare + tl.arange(0, 4)[None, :], 0, spare < job_count)
 
 
 @triton.jit(do_not_specialize=["bins", "pitch", "job_points", "crowd"])
@@ -233,7 +259,11 @@ class Arrangement:
     def keys(self) -> int:
         return math.prod(self.grid.bins) if self.sorted else 0
 
-    @property
+    @functools.cached_property
+    def words(self) -> int:
+        return int(record_words(len(self.grid.shape), self.sorted, self.real == torch.float64))
+
+    @functools.cached_property
     def jobs(self) -> int:
         """The most that there can be."""
         return min(self.keys, self.count) + self.count // self.job_points if self.tiled else 0
@@ -251,6 +281,14 @@ class Points(NamedTuple):
     """For tiles, the jobs and then each side tile's bin. Otherwise each point's first cells."""
 
 
+class Tally(NamedTuple):
+    """What the first half of a sort leaves for the second."""
+
+    memory: tuple[torch.Tensor, ...]
+    """The counters and the ranks, if the points are sorted."""
+    arguments: list
+
+
 class Sorter:
     """Sorts in two steps, so that the caller can look at the coordinates' flag before old points are replaced."""
 
@@ -262,10 +300,10 @@ class Sorter:
         replicas = 1 << max(1, copies).bit_length() - 1
         pitch = (-(-keys // 1024) | 1) * 32 if keys else 0
         self.counters = _HEADER + replicas * 32 * pitch
-        self.words = len(grid.shape) + layout.sorted
         counter = Pointer(torch.int32)
-        leading = (counter, Pointer(layout.real), counter, *(Pointer(coordinates, False), 0, 0.0, 0.0, 0.0) * 3)
-        fixed = (count, pitch, *((1, 1, *grid.shape)[-3:]), grid.tile, grid.bin_shape)
+        axis = Pointer(coordinates, False), 0, 0.0, 0.0, 0.0
+        leading = (counter, counter, Pointer(layout.real), counter, counter, *axis * 3)
+        fixed = (count, layout.jobs, pitch, *((1, 1, *grid.shape)[-3:]), grid.tile, grid.bin_shape)
         fixed += (
             grid.window.width,
             grid.centred,
@@ -285,18 +323,20 @@ class Sorter:
             *(keys, pitch, layout.job_points, layout.crowd, layout.tiled, replicas, _LEVELS),
         )
 
-    @staticmethod
-    def _arguments(axes: Sequence[Axis]) -> list:
-        padded = (axes[0], axes[0], *axes)[-3:]
-        return [word for values, *mapping in padded for word in (values.data_ptr(), values.stride(0), *mapping)]
-
-    def count(self, axes: Sequence[Axis], check: bool) -> torch.Tensor:
-        """The counters. With `check`, the first is not zero if a coordinate is NaN or infinite."""
-        if not (check or self.layout.sorted):
-            return torch.empty(self.counters, dtype=torch.int32, device=self.device)
-        counters = torch.zeros(self.counters, dtype=torch.int32, device=self.device)
-        self._count(counters.data_ptr(), 0, 0, *self._arguments(axes))
-        return counters
+    def count(self, axes: Sequence[Axis], flag: int) -> Tally:
+        """`flag` is 0, or the address of an int32 to raise if a coordinate is NaN or infinite."""
+        arguments: list = []
+        for values, centre, scale, scale_low in axes:
+            arguments += values.data_ptr(), values.stride(0), centre, scale, scale_low
+        arguments = arguments[:5] * (3 - len(axes)) + arguments
+        if not self.layout.sorted:
+            if flag:
+                self._count(0, 0, 0, 0, flag, *arguments)
+            return Tally((), arguments)
+        counters = torch.empty_strided((self.counters,), (1,), dtype=torch.int32, device=self.device).zero_()
+        ranks = torch.empty_strided((self.layout.count,), (1,), dtype=torch.int32, device=self.device)
+        self._count(counters.data_ptr(), ranks.data_ptr(), 0, 0, flag or counters.data_ptr(), *arguments)
+        return Tally((counters, ranks), arguments)
 
     def allocate(self) -> Points:
         layout = self.layout
@@ -304,13 +344,15 @@ class Sorter:
         # A later `setpts` writes here again, and may be outside inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             return Points(
-                torch.empty(layout.count * self.words, dtype=layout.real, device=self.device),
+                torch.empty(layout.count * layout.words, dtype=layout.real, device=self.device),
                 torch.empty(table, dtype=torch.int32, device=self.device),
             )
 
-    def place(self, axes: Sequence[Axis], counters: torch.Tensor, points: Points) -> None:
-        if self.layout.tiled:
-            points.table.zero_()
-        table = points.table.data_ptr()
-        self._allot(counters.data_ptr(), table, table + 16 * self.layout.jobs)
-        self._place(counters.data_ptr(), points.records.data_ptr(), table, *self._arguments(axes))
+    def place(self, tally: Tally, points: Points) -> None:
+        layout, table, counters, ranks = self.layout, points.table.data_ptr(), 0, 0
+        if tally.memory:
+            counters, ranks = map(torch.Tensor.data_ptr, tally.memory)
+            if layout.sides:
+                points.table[4 * layout.jobs :].zero_()
+            self._allot(counters, table, table + 16 * layout.jobs)
+        self._place(counters, ranks, points.records.data_ptr(), table, 0, *tally.arguments)

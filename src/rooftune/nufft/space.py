@@ -20,7 +20,7 @@ TILES: dict[int, list[tuple[int, ...]]] = {
 }
 
 SPACE: dict[str, list] = {
-    "method": ["tiles", "points"],
+    "method": ["tiles", "points", "direct"],
     "tile": [tile for tiles in TILES.values() for tile in tiles],
     "upsampling": [1.25, 1.5, 1.75, 2.0, 2.5, 3.0],
     "precision": ["float16", "float32", "float64"],
@@ -31,6 +31,8 @@ SPACE: dict[str, list] = {
 }
 
 UNUSED_BY_POINTS = {"transforms": 1, "job_points": 256, "step": 16}
+UNUSED_BY_DIRECT = UNUSED_BY_POINTS | {"upsampling": 2.0, "precision": "float64", "sort": False}
+DIRECT_WARPS = 4
 
 
 def tile_words(config: Values) -> int:
@@ -43,11 +45,23 @@ def tile_warps(config: Values) -> int:
     return max(1, tile_words(config) // 4096)
 
 
+def direct_shares(problem: Problem, transforms: int, to_modes: bool) -> tuple[int, int, int]:
+    """The direct method's blocks of one result, the turns that each takes, and the programs that share those."""
+    runs = math.prod(problem.modes[:-1]) * -(-problem.modes[-1] // 16)
+    blocks, summed = (-(-size // 16) for size in (runs, problem.points)[:: 1 if to_modes else -1])
+    turns = -(-summed // DIRECT_WARPS)
+    # Sharing costs as much as three turns, and a tenth of one for each share. The workspace holds 256 shares.
+    shares = min(256 // max(1, blocks * transforms), turns, math.isqrt(10 * turns))
+    return blocks, turns, shares if shares > 1 and turns > 3 + turns / shares else 1
+
+
 def _grids(problem: Problem, config: Values) -> tuple[Grid, ...]:
     return grids(problem, config) or ()
 
 
 def grid_bytes(problem: Problem, config: Values) -> int:
+    if config["method"] == "direct":
+        return 0
     return sum(grid.cells for grid in _grids(problem, config)) * (16 if config["precision"] == "float64" else 8)
 
 
@@ -97,6 +111,18 @@ CONSTRAINTS: dict[str, Test] = {
     ),
     f"the points method has no passes, jobs or steps, and takes {UNUSED_BY_POINTS}": _for(
         "points", lambda config, problem: all(config[name] == value for name, value in UNUSED_BY_POINTS.items())
+    ),
+    "the direct method is for types 1 and 2, with up to 2^22 modes and 2^30 pairs of a mode and a point": _for(
+        "direct",
+        lambda _, problem: (
+            problem.type != 3
+            and not problem.spread_only
+            and max(math.prod(problem.modes), problem.points >> 4) <= 1 << 22
+            and math.prod(problem.modes) * problem.points <= 1 << 30
+        ),
+    ),
+    f"the direct method has no grid, and takes {UNUSED_BY_DIRECT}": _for(
+        "direct", lambda config, problem: all(config[name] == value for name, value in UNUSED_BY_DIRECT.items())
     ),
     "unsorted points have no bins, and take the smallest tile": lambda config, problem: (
         config["sort"] or config["tile"] == TILES[problem.dim][0]

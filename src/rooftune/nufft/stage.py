@@ -8,7 +8,7 @@ import torch
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
 from rooftune.nufft.problem import Grid, held_cells
-from rooftune.nufft.sorting import Arrangement, Axis, Points, Sorter
+from rooftune.nufft.sorting import Arrangement, Axis, Points, Sorter, Tally
 
 SEGMENT = 1 << 30
 """Places and indices have 32 bits, so more points than this are handled as several sets."""
@@ -43,26 +43,18 @@ class Stage:
         crowd = int(min(job_points * additions, count + 1))
         return Arrangement(self.grid, count, self.real, self.config["sort"], job_points, crowd)
 
-    def _segments(self, axes: Sequence[Axis]) -> list[Sequence[Axis]]:
-        if self.count <= SEGMENT:
-            return [axes] * len(self.sorters)
-        return [[axis._replace(values=axis.values[start:]) for axis in axes] for start in self.sorters]
-
-    def tally(self, axes: Sequence[Axis], check: bool = False) -> list[torch.Tensor]:
-        """The first half of the sort. With `check`, each starts with a flag for a coordinate that is not finite."""
+    def tally(self, axes: Sequence[Axis], flag: int = 0) -> list[Tally]:
+        """The first half of the sort. A coordinate that is not finite raises the int32 at `flag`, if that is given."""
         return [
-            sorter.count(part, check) for sorter, part in zip(self.sorters.values(), self._segments(axes), strict=True)
+            sorter.count([axis._replace(values=axis.values[start:]) for axis in axes] if start else axes, flag)
+            for start, sorter in self.sorters.items()
         ]
 
-    def place(
-        self, axes: Sequence[Axis], tallies: list[torch.Tensor], into: Sequence[Points] | None
-    ) -> Sequence[Points]:
+    def place(self, tallies: list[Tally], into: Sequence[Points] | None) -> Sequence[Points]:
         """The second half, into new memory or over the points that this stage placed before."""
         points = into or [sorter.allocate() for sorter in self.sorters.values()]
-        for sorter, part, tally, target in zip(
-            self.sorters.values(), self._segments(axes), tallies, points, strict=True
-        ):
-            sorter.place(part, tally, target)
+        for sorter, tally, target in zip(self.sorters.values(), tallies, points, strict=True):
+            sorter.place(tally, target)
         return points
 
     def transfer(

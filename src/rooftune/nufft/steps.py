@@ -2,6 +2,7 @@
 
     to the modes     spread, FFT, crop
     to the points    pad, FFT, interpolate
+    directly         one sum, either way
     type 3           factors, spread, then from that grid as modes to the targets, and factors again
 
 The adjoint takes the same steps backwards, on the same sorted points. All scratch memory comes from PyTorch's
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 
 from rooftune.core.space import Config
+from rooftune.nufft.direct import direct_launch
 from rooftune.nufft.exact import exact_spreading
 from rooftune.nufft.fft import GridFft
 from rooftune.nufft.modes import modes_launch, peaks_launch
@@ -144,6 +146,10 @@ class Steps:
             interpolate(state[0].data_ptr(), out.data_ptr(), placed.points[index], state[1], 0)
 
         return step
+
+    def directly(self) -> dict[str, Step]:
+        launch = direct_launch(self.gpu, self.problem, self.way)
+        return {"sum": lambda placed, data, out: launch(out.data_ptr(), data.data_ptr(), placed.points[0][0])}
 
     def to_modes(self) -> dict[str, Step]:
         (stage,) = self.stages

@@ -79,6 +79,7 @@ class _Checked(NamedTuple):
     way: Way = Way(0)
     plain: bool = False
     """Whether the kernels can use their memory as it is."""
+    better: Config | None = None
 
 
 _UNCHECKED = _Checked(guard(None), guard(None))
@@ -93,8 +94,8 @@ class Transform:
         self._checked: dict[tuple[bool, bool], _Checked] = {}
         """For each direction, and for complex and real results."""
         self._on_cpu: CpuTransform | None = None
-        self._sorted: Transform | None = None
-        """The same points sorted, once an adjoint has asked for that."""
+        self._others: dict[Config, Transform] = {}
+        """The same points under other configs, once calls have asked for those."""
         self._streams: dict[int, Any] = {}
         """Where the placed points have been used, first the stream that wrote them, and what keeps each alive."""
         self._in_graphs: dict[Problem, tuple[Pipeline, Placed, list[Any]]] = {}
@@ -132,12 +133,14 @@ class Transform:
             self.placed = pipeline.set_points(given, check and not capturing, reuse)
             if given.problem.deterministic or _deterministic():
                 self.placed = pipeline.in_order(self.placed, in_place=True)
+            if pipeline is not self.pipeline:
+                self._checked = {}
             self._on_cpu, self.pipeline, self._streams = None, pipeline, stream
             if capturing:
                 self._keep_for_graph()
         if self.given is None or (self.given.problem, self.given.device) != (given.problem, given.device):
             self._checked = {}
-        self.given, self._sorted = given, None
+        self.given, self._others = given, {}
         return self
 
     def take_tuned_config(self) -> None:
@@ -190,24 +193,26 @@ class Transform:
             self._streams |= _stream(pipeline.gpu)
         return self.placed
 
-    def _sorted_for_adjoint(self, pipeline: "Pipeline") -> "Transform | None":
-        """None under a given config, and with graphs, whose replays may change the points."""
-        if self.wanted_config is not None or self._in_graphs or capture_id(pipeline.gpu.index):
+    def _under(self, config: Config, pipeline: "Pipeline") -> "Transform | None":
+        """None with graphs, whose replays may change the points."""
+        if self._in_graphs or capture_id(pipeline.gpu.index):
             return None
-        if self._sorted is None:
+        if config not in self._others:
             given = PointSet(pipeline.problem, tuple(self.coordinates()))
-            self._sorted = Transform(pipeline.sorted_config).set_points(given, check=False)
-        return self._sorted
+            self._others[config] = Transform(config).set_points(given, check=False)
+        return self._others[config]
 
     def execute(self, data: Tensor, out: Tensor | None = None, adjoint: bool = False, real: bool = False) -> Tensor:
         given, pipeline = self.given, self.pipeline
         assert given is not None
-        if adjoint and pipeline and pipeline.sorted_config and (other := self._sorted_for_adjoint(pipeline)):
-            return other.execute(data, out, adjoint, real)
-        data_fits, out_fits, shape, strides, dtype, way, plain = self._checked.get((adjoint, real), _UNCHECKED)
+        data_fits, out_fits, shape, strides, dtype, way, plain, better = self._checked.get((adjoint, real), _UNCHECKED)
         if not (data_fits(data) and out_fits(out)):
-            checked = self._checked[adjoint, real] = _check(given, data, out, adjoint, real)
-            _, _, shape, strides, dtype, way, plain = checked
+            checked = _check(given, data, out, adjoint, real)
+            if pipeline and self.wanted_config is None and data.numel():
+                checked = checked._replace(better=pipeline.better_config(checked.way))
+            _, _, shape, strides, dtype, way, plain, better = self._checked[adjoint, real] = checked
+        if better and pipeline and (other := self._under(better, pipeline)):
+            return other.execute(data, out, adjoint, real)
         if _deterministic():
             way = way._replace(deterministic=True)
         direct = out is not None and plain and not -data.nbytes < data.data_ptr() - out.data_ptr() < out.nbytes
