@@ -20,7 +20,6 @@ import triton.language as tl
 from rooftune.core import toolchain
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
-from rooftune.nufft.device import record_words
 from rooftune.nufft.problem import Grid
 
 _BLOCK = 512
@@ -164,7 +163,7 @@ def sort_points(
         place = index.to(tl.int64)
         if SORTED:
             place = (tl.load(counters + counter, inside, 0) + tl.load(ranks + index, inside, 0)).to(tl.int64)
-        WORDS: tl.constexpr = record_words(DIM, SORTED, records.dtype.element_ty == tl.float64)
+        WORDS: tl.constexpr = DIM + SORTED
         word = tl.arange(0, triton.next_power_of_2(WORDS))[None, :]
         bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
         record = bits[:, None]
@@ -260,10 +259,6 @@ class Arrangement:
         return math.prod(self.grid.bins) if self.sorted else 0
 
     @functools.cached_property
-    def words(self) -> int:
-        return int(record_words(len(self.grid.shape), self.sorted, self.real == torch.float64))
-
-    @functools.cached_property
     def jobs(self) -> int:
         """The most that there can be."""
         return min(self.keys, self.count) + self.count // self.job_points if self.tiled else 0
@@ -300,6 +295,7 @@ class Sorter:
         replicas = 1 << max(1, copies).bit_length() - 1
         pitch = (-(-keys // 1024) | 1) * 32 if keys else 0
         self.counters = _HEADER + replicas * 32 * pitch
+        self.words = len(grid.shape) + layout.sorted
         counter = Pointer(torch.int32)
         axis = Pointer(coordinates, False), 0, 0.0, 0.0, 0.0
         leading = (counter, counter, Pointer(layout.real), counter, counter, *axis * 3)
@@ -344,7 +340,7 @@ class Sorter:
         # A later `setpts` writes here again, and may be outside inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             return Points(
-                torch.empty(layout.count * layout.words, dtype=layout.real, device=self.device),
+                torch.empty(layout.count * self.words, dtype=layout.real, device=self.device),
                 torch.empty(table, dtype=torch.int32, device=self.device),
             )
 
