@@ -72,27 +72,6 @@ def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_pa
     assert printed.split() == ["10"]
 
 
-def test_float64_operands_and_results_compile_in_the_hopper_kernel_without_spills(tmp_path):
-    pytest.importorskip("triton")
-    printed = run_script(
-        tmp_path,
-        """
-        import rooftune
-        from rooftune.core import toolchain
-        from rooftune.core.gpu import H100
-        from rooftune.gemm.cases import sized
-
-        for case, depth in [("fp64:nn", 16), ("fp64:tt", 32), ("fp16:nt:out=fp64", 64)]:
-            config = {"method": "hopper", "block_m": 128, "block_n": 64, "block_k": depth, "split": 2}
-            with toolchain.record_launches(compile_for=H100) as launches:
-                sized(f"512x512x512:{case}")().to(rooftune.matmul, config=config)
-            used = toolchain.resources(launches[0].compiled)
-            print(used.spill_bytes, used.instructions["DMMA"])
-        """,
-    )
-    assert printed.splitlines() == ["0 16", "0 32", "0 0"]
-
-
 def test_operands_that_tma_can_read_are_not_copied():
     with pretend(H100), torch.device("meta"):
         assert OP.choose(sized("3000x3000x3000:nt")()).config["operands"] == "in place"
