@@ -72,6 +72,25 @@ def test_the_hopper_kernel_compiles_with_wgmma_and_tma_and_without_spills(tmp_pa
     assert printed.split() == ["10"]
 
 
+def test_a_float64_result_of_narrower_operands_compiles(tmp_path):
+    pytest.importorskip("triton")
+    printed = run_script(
+        tmp_path,
+        """
+        import rooftune
+        from rooftune.core import toolchain
+        from rooftune.core.gpu import H100
+        from rooftune.gemm.cases import sized
+
+        for dtype in ("fp16", "fp32"):
+            with toolchain.record_launches(compile_for=H100) as launches:
+                sized(f"2048x2048x1024:{dtype}:out=fp64")().to(rooftune.matmul)
+            print(any(toolchain.resources(launch.compiled).name.endswith("matmul") for launch in launches))
+        """,
+    )
+    assert printed.split() == ["True", "True"]
+
+
 def test_operands_that_tma_can_read_are_not_copied():
     with pretend(H100), torch.device("meta"):
         assert OP.choose(sized("3000x3000x3000:nt")()).config["operands"] == "in place"

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rooftune.core import toolchain
 from rooftune.core.gpu import H100, Gpu
 from rooftune.core.workspace import COUNTER_BYTES
 from rooftune.gemm.problem import Operand, Problem
@@ -201,6 +202,9 @@ def _on_half_cores(config: Values, problem: Problem) -> bool:
 CONSTRAINTS: dict[str, Test] = {
     "the hopper method needs a Hopper GPU": _when("method", "hopper", lambda _, problem: gpu_for(problem).hopper),
     "the hopper method takes float16 and bfloat16, or float32 as halves": _when("method", "hopper", _on_half_cores),
+    "from Triton 3.7 the hopper method cannot write float64": _when(
+        "method", "hopper", lambda _, problem: toolchain.FLOAT64_DESCRIPTORS or problem.out_dtype != torch.float64
+    ),
     f"halves are for float32 at the default precision, and keep its accuracy from K = {LEAST_K_FOR_HALVES} on": _when(
         "operands",
         "halves",
