@@ -16,7 +16,7 @@ from rooftune.core.gpu import H100, INTERPRETER, pretend
 from rooftune.gemm import api, plan, trial
 
 pytest.importorskip("triton")
-from rooftune.nufft import rule, space, tiles
+from rooftune.nufft import rule, space, steps, tiles
 from rooftune.nufft import trial as nufft_trial
 
 
@@ -138,11 +138,28 @@ def test_wrong_tiles_give_way_to_points(monkeypatch, direction):
     assert relative_error(case.plan.execute(data), case.exact(data)) <= 2e-3
 
 
+@pytest.mark.parametrize(("dtype", "eps"), [(torch.complex64, 1e-7), (torch.complex128, 1e-15)])
+@pytest.mark.parametrize("modes", [(30,), (5, 6), (3, 4, 5)])
+@pytest.mark.filterwarnings("ignore:.*eps")
+def test_right_direct_sums_pass_their_trial(modes, dtype, eps):
+    case = Planned(2, modes, 40, dtype, eps=eps, config={"method": "direct"})
+    assert (case.plan.config["method"], [*trust._verdicts.values()]) == ("direct", [True])
+
+
+def test_wrong_direct_sums_give_way_to_points(monkeypatch):
+    launch = steps.direct_launch
+    monkeypatch.setattr(steps, "direct_launch", lambda gpu, problem, way: launch(gpu, problem._replace(sign=-1), way))
+    with pytest.warns(UserWarning, match="direct kernel is off by"):
+        case = Planned(1, (20,), 30, eps=1e-3, config={"method": "direct"})
+    data = case.random()
+    assert relative_error(case.plan.execute(data), case.exact(data)) <= 2e-3
+
+
 def test_a_transforms_trial_takes_its_config():
     for kind, dim, digits, count in itertools.product((1, 2, 3), (1, 2, 3), (1, 3, 6, 9, 13), (9, 10**7)):
         problem = rooftune.nufft.Plan(1, (64,) * dim, 4, 10.0**-digits, dtype="complex128")._problem
         problem = problem._replace(type=kind, points=count, targets=count * (kind == 3), gpu=H100)
-        if (config := rule.default(problem))["method"] == "tiles":
+        if (config := rule.default(problem))["method"] != "points":
             small = nufft_trial.small_problem(problem, config)
             assert [reason for reason, test in space.CONSTRAINTS.items() if not test(config, small)] == []
 

@@ -73,16 +73,18 @@ def test_the_rule_takes_it_for_small_problems_only():
         rule.default(problem._replace(points=10**6), DIRECT)
 
 
+@pytest.mark.parametrize("method", ["tiles", "points"])
 @pytest.mark.parametrize("kind", [1, 2])
-def test_a_batch_far_beyond_the_planned_one_takes_one_grid_for_both_directions(monkeypatch, request, kind):
-    monkeypatch.setattr(pipeline.trust, "proven", lambda gpu: True)
+def test_a_batch_far_beyond_the_planned_one_takes_one_grid_for_both_directions(monkeypatch, request, kind, method):
+    """Tiles, unless the call would have to wait for their trial."""
+    monkeypatch.setattr(pipeline.trust, "proven", lambda gpu: method == "tiles")
     case = Planned(kind, (12, 12), 60, eps=1e-3)
     monkeypatch.setattr(rule, "direct_time", lambda problem: 1e9 * (problem.transforms > 2))
-    monkeypatch.setattr(rule, "_points_time", lambda *facts: math.inf)
+    monkeypatch.setattr(rule, "_points_time", lambda *facts: 1e7)
     request.addfinalizer(rule._best.cache_clear)
-    for transforms, others in ((2, 0), (8, 1)):
+    for transforms, others in ((2, []), (8, [method])):
         x, y = case.random(transforms), case.random(transforms, adjoint=True)
         forth, back = case.plan.execute(x), case.plan.execute_adjoint(y)
         assert relative_error(forth, case.exact(x)) <= 2e-3
         assert relative_error(back, case.exact(y, adjoint=True)) <= 2e-3
-        assert len(case.plan._placement().target._others) == others
+        assert [config["method"] for config in case.plan._placement().target._others] == others

@@ -33,8 +33,8 @@ VERSION: str = triton.__version__ if INSTALLED else "none"
 RELEASE = tuple(int(part) for part in re.findall(r"\d+", VERSION)[:2])
 INTERPRETING: bool = INSTALLED and bool(triton.knobs.runtime.interpret)
 
-RAN_ON_HOPPER = RELEASE in [(3, 6), (3, 8)]
-"""Whether all GPU tests have passed with this release. With any other, each Gluon path has a trial before its use."""
+RAN_ON_HOPPER = RELEASE in [(3, 6)]
+"""Whether all GPU tests have passed with this release. With any other, each fast path has a trial before its use."""
 
 KNOWN_LAUNCHER = RELEASE <= (3, 9)
 """Whether the launcher's private calling convention is one that `raw_launcher` knows."""

@@ -16,7 +16,7 @@ _thread = threading.local()
 
 
 def proven(gpu: Gpu) -> bool:
-    """Whether the Gluon kernels have passed their tests with this Triton on this kind of card."""
+    """Whether the fast paths have passed their tests with this Triton on this kind of card."""
     return toolchain.RAN_ON_HOPPER and gpu.hopper
 
 

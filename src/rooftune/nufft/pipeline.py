@@ -114,18 +114,19 @@ class Pipeline:
     def better_config(self, way: Way) -> Config | None:
         """Another config, if a call gains enough by it to place the points again.
 
-        A call cannot wait for that one's trial, so there is none where a trial is needed.
+        A call cannot wait for that one's trial, so it is one that needs none.
         """
-        problem = self.problem
-        if self.config["sort"] or problem.type == 3 or problem.spread_only or not trust.proven(self.gpu):
+        problem, proven = self.problem, trust.proven(self.gpu)
+        if self.config["sort"] or problem.type == 3 or problem.spread_only:
             return None
         if self.direct:  # both directions take the same config, and so stay exact adjoints
             asked = problem._replace(type=1, transforms=way.transforms)
             if way.transforms <= problem.transforms or rule.direct_time(asked) < rule.PLACING_AGAIN:
                 return None
-            other = self._with_passes_for(problem.transforms, rule.default(asked))
-            return None if other["method"] == "direct" else other
-        if problem.type != 2 or not way.adjoint:
+            other = rule.default(asked, None if proven else {"method": "points"})
+            gains = rule.modelled_time(asked, other, self.gpu) < rule.modelled_time(asked, self.config, self.gpu)
+            return self._with_passes_for(problem.transforms, other) if gains else None
+        if problem.type != 2 or not way.adjoint or not proven:
             return None
         # Spreading wants sorted points. With the same grid and window, the two directions stay exact adjoints.
         try:

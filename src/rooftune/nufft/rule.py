@@ -76,7 +76,7 @@ def direct_time(problem: Problem) -> float:
     return time * _float64_slowdown(UNUSED_BY_DIRECT, gpu)
 
 
-def _time(problem: Problem, config: Values, gpu: Gpu) -> float:
+def modelled_time(problem: Problem, config: Values, gpu: Gpu) -> float:
     if config["method"] == "direct":
         return direct_time(problem) - _LAUNCHES_SAVED
     stages = grids(problem, config) or ()
@@ -141,7 +141,7 @@ def _best(problem: Problem, given: tuple[tuple[str, Any], ...]) -> dict[str, Any
     if not valid:
         reason = list(CONSTRAINTS)[max(filter(None, passed), default=0)]
         raise ConfigError(f"no config with {dict(given)} is valid for this problem: {reason}")
-    return min(valid, key=lambda config: _time(problem, config, gpu) * _step_factor(config))
+    return min(valid, key=lambda config: modelled_time(problem, config, gpu) * _step_factor(config))
 
 
 def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""A small transform like a given one, on which the tile kernels can show that they are right. See core/trust.py."""
+"""A small transform like a given one, on which a fast method can show that it is right. See core/trust.py."""
 
 import math
 from typing import Any
@@ -22,7 +22,7 @@ def small_problem(problem: Problem, config: Config) -> Problem:
 
 def is_trusted(problem: Problem, config: Config, deterministic: bool) -> bool:
     gpu = problem.gpu
-    if gpu is None or config["method"] != "tiles" or trust.proven(gpu):
+    if gpu is None or config["method"] == "points" or trust.proven(gpu):
         return True
     transforms = config["transforms"]
 
@@ -41,4 +41,5 @@ def is_trusted(problem: Problem, config: Config, deterministic: bool) -> bool:
         return sum(errors), 8 * problem.design_eps
 
     widths = tuple(grid.window.width for grid in grids(problem, config) or ())
-    return trust.passes(gpu, "the NUFFT's tile kernel", (config, problem.dtype, widths, deterministic), trial)
+    name = "the NUFFT's tile kernel" if config["method"] == "tiles" else "the NUFFT's direct kernel"
+    return trust.passes(gpu, name, (config, problem.dtype, widths, deterministic), trial)
