@@ -64,7 +64,7 @@ def gather_records(
 
 def _bind(gpu: Gpu, layout: Arrangement) -> tuple[Launch, ...]:
     bits, wide, narrow = Pointer(_bits(layout)), Pointer(torch.int64), Pointer(torch.int32)
-    words = len(layout.grid.shape) + 1
+    words = layout.words
     return (
         bind(find_bin_starts, gpu, -(-layout.jobs // 256), (narrow, narrow), layout.jobs),
         bind(order_keys, gpu, layout.jobs, (wide, bits, narrow, narrow), words, num_warps=2),

@@ -259,6 +259,11 @@ class Arrangement:
         return math.prod(self.grid.bins) if self.sorted else 0
 
     @functools.cached_property
+    def words(self) -> int:
+        """Of a record: a point's coordinates, and its index if it is sorted."""
+        return len(self.grid.shape) + self.sorted
+
+    @functools.cached_property
     def jobs(self) -> int:
         """The most that there can be."""
         return min(self.keys, self.count) + self.count // self.job_points if self.tiled else 0
@@ -295,7 +300,6 @@ class Sorter:
         replicas = 1 << max(1, copies).bit_length() - 1
         pitch = (-(-keys // 1024) | 1) * 32 if keys else 0
         self.counters = _HEADER + replicas * 32 * pitch
-        self.words = len(grid.shape) + layout.sorted
         counter = Pointer(torch.int32)
         axis = Pointer(coordinates, False), 0, 0.0, 0.0, 0.0
         leading = (counter, counter, Pointer(layout.real), counter, counter, *axis * 3)
@@ -340,7 +344,7 @@ class Sorter:
         # A later `setpts` writes here again, and may be outside inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             return Points(
-                torch.empty(layout.count * self.words, dtype=layout.real, device=self.device),
+                torch.empty(layout.count * layout.words, dtype=layout.real, device=self.device),
                 torch.empty(table, dtype=torch.int32, device=self.device),
             )
 
