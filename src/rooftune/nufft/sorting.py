@@ -20,6 +20,7 @@ import triton.language as tl
 from rooftune.core import toolchain
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
+from rooftune.nufft.device import record_words
 from rooftune.nufft.problem import Grid
 
 _BLOCK = 512
@@ -163,7 +164,7 @@ def sort_points(
         place = index.to(tl.int64)
         if SORTED:
             place = (tl.load(counters + counter, inside, 0) + tl.load(ranks + index, inside, 0)).to(tl.int64)
-        WORDS: tl.constexpr = DIM + SORTED
+        WORDS: tl.constexpr = record_words(DIM, SORTED, records.dtype.element_ty == tl.float64)
         word = tl.arange(0, triton.next_power_of_2(WORDS))[None, :]
         bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
         record = bits[:, None]
@@ -260,8 +261,7 @@ class Arrangement:
 
     @functools.cached_property
     def words(self) -> int:
-        """Of a record: a point's coordinates, and its index if it is sorted."""
-        return len(self.grid.shape) + self.sorted
+        return int(record_words(len(self.grid.shape), self.sorted, self.real == torch.float64))
 
     @functools.cached_property
     def jobs(self) -> int:
