@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import pytest
@@ -24,6 +25,54 @@ def test_first_and_second_derivatives(where, left, right):
 
     assert torch.autograd.gradcheck(function, leaves(where, left, right, ()), fast_mode=True)
     assert torch.autograd.gradgradcheck(function, leaves(where, left, right, ()), fast_mode=True)
+
+
+def first_derivatives(multiply, a, b, gradient, alpha):
+    product = multiply(a, b, alpha=alpha) if multiply is rooftune.matmul else alpha * multiply(a, b)
+    return torch.autograd.grad(product, [x for x in (a, b) if x.requires_grad], gradient)
+
+
+@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
+@pytest.mark.parametrize(
+    ("left", "right", "view"),
+    [
+        ((6, 8), (8, 4), lambda x: x),
+        ((8, 6), (4, 8), lambda x: x.mT),
+        ((2, 6, 8), (8, 4), lambda x: x),
+        ((2, 8, 6), (4, 8), lambda x: x.mT),
+        ((2, 6, 8), (2, 8, 4), lambda x: x),
+        ((1, 6, 8), (2, 8, 4), lambda x: x),
+        ((6, 8), (1, 8, 4), lambda x: x),
+        ((8,), (8, 4), lambda x: x),
+        ((6, 8), (8,), lambda x: x),
+        ((6, 0), (0, 4), lambda x: x),
+        ((6, 8), (8, 4), torch._neg_view),
+    ],
+)
+def test_first_derivatives_follow_each_calls_values_addresses_and_alpha(device, left, right, view, wanted):
+    def drawn(shape, offset):
+        return torch.randn(math.prod(shape) + offset, dtype=torch.float64)[offset:].view(shape)
+
+    for offset, alpha in [(0, 2), (0, 3), (1, 3), (0, 1)]:
+        a, b = (view(drawn(shape, offset)).requires_grad_(x) for shape, x in zip((left, right), wanted, strict=True))
+        gradient = drawn((a @ b).shape, offset)
+        both = (first_derivatives(multiply, a, b, gradient, alpha) for multiply in (rooftune.matmul, torch.matmul))
+        torch.testing.assert_close(*both)
+
+
+def test_derivatives_first_taken_on_one_buffer_serve_separate_ones(device):
+    x, y, z = torch.randn(3, 8, 8)
+    for a, b, gradient in [(x, x, x), (x, y, z), (x, y, z[0, 0].expand(8, 8)), (x, y, z.mT)]:
+        a, b = a.detach().requires_grad_(), b.detach().requires_grad_()
+        both = (first_derivatives(multiply, a, b, gradient, 1) for multiply in (rooftune.matmul, torch.matmul))
+        torch.testing.assert_close(*both)
+
+
+def test_a_transposed_weight_gets_its_gradient_in_its_own_layout(device):
+    x, weight = torch.randn(3, 5, 8), torch.randn(4, 8, requires_grad=True)
+    (gradient,) = torch.autograd.grad(rooftune.matmul(x, weight.T), weight, torch.ones(3, 5, 4))
+    assert gradient.is_contiguous()
+    torch.testing.assert_close(gradient, x.sum((0, 1)).expand(4, 8))
 
 
 def test_a_plan_made_without_gradients_does_not_drop_them():
@@ -107,6 +156,9 @@ def test_gradients_that_cannot_be_given_raise(device):
         for function in (rooftune.matmul, lambda x, y: rooftune.grouped_matmul([x], [y])):
             with pytest.raises(NotImplementedError, match="forward-mode"):
                 function(forward_ad.make_dual(a, a), a)
+        product = rooftune.matmul(a.requires_grad_(), a)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            product.backward(forward_ad.make_dual(product.detach(), product.detach()))
 
 
 def test_operands_without_tangents_work_in_forward_mode():

@@ -11,13 +11,12 @@ from torch.autograd import forward_ad
 from rooftune.core import trust
 from rooftune.core.arrays import refuse_tangents, through_torch
 from rooftune.core.cache import PlanCache
-from rooftune.core.declaration import Call
 from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
 from rooftune.core.shortcut import Bare, on_cupy
-from rooftune.core.space import Config
 from rooftune.core.views import extent_bytes, guard, mark_changed
-from rooftune.gemm import cases, reference, rule, space, trial
+from rooftune.gemm import cases, reference, rule, space
+from rooftune.gemm.choice import bare, choose
 from rooftune.gemm.library import differentiable, refuse_tensor_factors, through_library, uncast
 from rooftune.gemm.problem import Problem, describe, tf32_is_on
 
@@ -123,7 +122,7 @@ def _make_plan(
         return as_operator
     if any(x.is_neg() for x in tensors):
         return on_copies
-    problem, chosen = _chosen(a, b, config, out=out, bias=bias, alpha=float(alpha), beta=float(beta), **options)
+    problem, chosen = choose(a, b, config, out=out, bias=bias, alpha=float(alpha), beta=float(beta), **options)
     direct = _on_cpu(problem, options) if problem.gpu is None else _on_gpu(problem, chosen, a, b, out, bias, on_copies)
     if not any(x.requires_grad for x in tensors):
         return direct
@@ -133,37 +132,18 @@ def _make_plan(
         a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, at_a: int, at_b: int
     ) -> Tensor:
         if plain and torch.is_grad_enabled():
-            return differentiable(a, b, bias, None, alpha, precision, direct, (a, b, out, bias, alpha, 0, at_a, at_b))
+            arguments = a, b, out, bias, alpha, 0, at_a, at_b
+            return differentiable(a, b, bias, ((None, alpha, precision), direct, arguments))
         return (as_operator if torch.is_grad_enabled() else direct)(a, b, out, bias, alpha, beta, at_a, at_b)
 
     return tracked
-
-
-def _chosen(a: Tensor, b: Tensor, config: Any, **named: Any) -> tuple[Problem, Config]:
-    problem = describe(a, b, **named)
-    call = Call(
-        a.detach(), b.detach(), **{name: x.detach() if isinstance(x, Tensor) else x for name, x in named.items()}
-    )
-    chosen = OP.choose(call, config).config
-    if not trial.is_trusted(problem, chosen, matmul):
-        chosen = OP.choose(call, {"method": "portable"}).config
-    return problem, chosen
-
-
-def _bare(problem: Problem, config: Config, out: Tensor | None) -> Bare:
-    from rooftune.gemm.plan import product
-
-    assert problem.gpu is not None
-    launch = product(problem, problem.gpu, config)
-    result = torch.empty(problem.shape, dtype=problem.out_dtype, device="meta") if out is None else out
-    return Bare((lambda c, a, b, *rest: launch(c, b, a, *rest)) if problem.swapped else launch, result)
 
 
 def _bare_call(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor | None, *facts: Any) -> Bare:
     out_dtype, activation, precision, scaled, accumulating, _ = facts
     options = {"out_dtype": out_dtype, "activation": activation, "precision": precision}
     factors = {"alpha": 0.5 if scaled else 1.0, "beta": float(accumulating)}
-    return _bare(*_chosen(a, b, None, out=out, bias=bias, **factors, **options), out)
+    return bare(*choose(a, b, None, out=out, bias=bias, **factors, **options), out)
 
 
 def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:
@@ -180,7 +160,7 @@ def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:
 def _on_gpu(
     problem: Problem, config: Any, a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, on_copies: Plan
 ) -> Plan:
-    launch, result, _ = _bare(problem, config, out)
+    launch, result, _ = bare(problem, config, out)
     shape, strides, dtype, device = problem.shape, result.stride(), problem.out_dtype, a.device
     a_bytes, b_bytes, out_bytes, bias_bytes = (0 if x is None else extent_bytes(x) for x in (a, b, out, bias))
 

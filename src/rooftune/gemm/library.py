@@ -4,14 +4,17 @@ The compiler needs a `torch.library` operator. That takes longer than a small pr
 """
 
 import ast
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from rooftune.core.arrays import is_traced, refuse_tangents
 from rooftune.core.literals import literal
 from rooftune.core.op import registry
+from rooftune.gemm import gradients
 from rooftune.gemm.activations import BUILT_IN, find
 
 Tensor = torch.Tensor
@@ -22,7 +25,6 @@ _library.define(
     " str? config) -> Tensor",
     tags=[torch.Tag.pt2_compliant_tag],
 )
-_BACKENDS = torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU
 
 
 def uncast(a: Tensor, b: Tensor, **options: Any) -> Tensor:
@@ -40,8 +42,11 @@ def _run(
     precision: Any,
     config: Any,
 ) -> Tensor:
-    options = {"out_dtype": out_dtype, "activation": activation, "alpha": alpha, "precision": precision}
-    return uncast(a, b, bias=bias, config=config and ast.literal_eval(config), **options)
+    matmul = uncast if torch._C._is_any_autocast_enabled() else registry["gemm"].function
+    config = config and ast.literal_eval(config)
+    return matmul(
+        a, b, out_dtype=out_dtype, bias=bias, activation=activation, alpha=alpha, precision=precision, config=config
+    )
 
 
 @torch.library.register_fake("rooftune::matmul")
@@ -49,76 +54,66 @@ def _fake(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any, *rest: Any)
     return a.new_empty(torch.matmul(a, b).shape, dtype=out_dtype or a.dtype)
 
 
-def _like(operand: Tensor, gradient: Tensor, matrices: Tensor) -> Tensor:
-    """A gradient summed over the axes along which an operand's `matrices` were broadcast."""
-    if gradient.shape == matrices.shape and operand is matrices:
-        return gradient
-    return gradient.sum_to_size(matrices.shape).reshape(operand.shape)
-
-
-def _backward(ctx: Any, gradient: Tensor) -> tuple:
-    (a, b, bias), traced = ctx.saved_tensors, is_traced(gradient)
-
-    def multiply(x: Tensor, y: Tensor, bias: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
-        if traced:
-            return torch.ops.rooftune.matmul(x, y, bias, out_dtype, None, ctx.alpha, ctx.precision, None)
-        return uncast(x, y, bias=bias, out_dtype=out_dtype, alpha=ctx.alpha, precision=ctx.precision)
-
-    if activation := find(ctx.activation):
-        (gradient,) = torch.func.vjp(activation.in_pytorch, multiply(a, b, bias, gradient.dtype))[1](gradient)
-    for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if ctx.needs_input_grad[2] else None
+def _operands_gradients(ctx: Any, gradient: Tensor, a: Tensor, b: Tensor, traced: bool) -> list[Tensor | None]:
+    """In a way that autograd and the compiler can follow."""
+    _, alpha, precision = ctx.facts
     # The gradient of a wider result may be beyond float16's range.
     working = torch.float32 if a.dtype == torch.float16 and gradient.dtype != a.dtype else a.dtype
-    if not gradient.dtype == a.dtype == working:
-        gradient, a, b = gradient.to(working), a.to(working), b.to(working)
-    left, right = a, b
-    if b.ndim == 1:
-        gradient, right = gradient.unsqueeze(-1), b.unsqueeze(-1)
-    if a.ndim == 1:
-        gradient, left = gradient.unsqueeze(-2), a.unsqueeze(0)
-    for_a = _like(a, multiply(gradient, right.mT), left) if ctx.needs_input_grad[0] else None
-    for_b = None
-    if ctx.needs_input_grad[1]:
-        if right.ndim == 2 < gradient.ndim:  # one product sums over the batch too
-            left, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
-        # A weight that is stored transposed gets its gradient that way round, which spares autograd a copy.
-        for_b = multiply(gradient.mT, left).mT if right.stride(-1) != 1 else multiply(left.mT, gradient)
-        for_b = _like(b, for_b, right)
-    return for_a, for_b, for_bias, None
+    multiply = torch.ops.rooftune.matmul if traced else _run
+    return [
+        found and found.finish(multiply(found.x, found.y, None, None, None, alpha, precision, None))
+        for found in gradients.factors(gradient.to(working), a.to(working), b.to(working), ctx.needs_input_grad)
+    ]
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, facts: tuple) -> Tensor:
-        """`facts` ends with a function that gives the result, and its arguments."""
-        ctx.activation, ctx.alpha, ctx.precision, function, arguments = facts
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, call: tuple) -> Tensor:
+        """`call` holds the activation, alpha and the precision, a function that gives the result, and its arguments."""
+        ctx.facts, function, arguments = call
         ctx.save_for_backward(a, b, bias)
         return function(*arguments)
 
-    backward = staticmethod(_backward)
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple:
+        (gradient,), (a, b, bias), (activation, alpha, precision) = incoming, ctx.saved_tensors, ctx.facts
+        traced, wanted = is_traced(gradient), ctx.needs_input_grad
+        if activation and (found := find(activation)):
+            multiply = torch.ops.rooftune.matmul if traced else _run
+            before = multiply(a, b, bias, gradient.dtype, None, alpha, precision, None)
+            (gradient,) = torch.func.vjp(found.in_pytorch, before)[1](gradient)
+        for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if wanted[2] else None
+        followed = traced or torch.is_grad_enabled() or forward_ad._current_level >= 0
+        both = None if followed else gradients.directly(gradient, a, b, wanted, float(alpha), precision)
+        return *(both or _operands_gradients(ctx, gradient, a, b, traced)), for_bias, None
 
 
 _apply = super(torch.autograd.Function, _Product).apply
 
 
-def differentiable(a: Tensor, b: Tensor, bias: Tensor | None, *facts: Any) -> Tensor:
+def differentiable(a: Tensor, b: Tensor, bias: Tensor | None, call: tuple) -> Tensor:
     """`Function.apply` takes as long as a launch to look for `torch.func`, so that is done here."""
-    return (_Product.apply if torch._C._are_functorch_transforms_active() else _apply)(a, b, bias, facts)
+    return (_Product.apply if torch._C._are_functorch_transforms_active() else _apply)(a, b, bias, call)
+
+
+@functools.cache
+def _only_a_backend_is_left(bits: int) -> bool:
+    keys = torch._C.DispatchKeySet.from_raw_repr(bits) & torch._C._after_autograd_keyset
+    return keys.highestPriorityTypeId() in (torch._C.DispatchKey.CUDA, torch._C.DispatchKey.CPU)
 
 
 def _below_autograd(keys: Any, *arguments: Any) -> Tensor:
     """Where only the device's kernel is left, as in a compiled function, a second trip through C++ is spared."""
-    keys = keys & torch._C._after_autograd_keyset
-    if keys.highestPriorityTypeId() in _BACKENDS:
+    if _only_a_backend_is_left(keys.raw_repr()):
         return _run(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
-        return torch.ops.rooftune.matmul.default.redispatch(keys, *arguments)
+        return torch.ops.rooftune.matmul.default.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
 def _under_autograd(keys: Any, *arguments: Any) -> Tensor:
     a, b, bias, _, activation, alpha, precision, _ = arguments
     if torch.is_grad_enabled() and (a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)):
-        return differentiable(a, b, bias, activation, alpha, precision, _below_autograd, (keys, *arguments))
+        return differentiable(a, b, bias, ((activation, alpha, precision), _below_autograd, (keys, *arguments)))
     return _below_autograd(keys, *arguments)
 
 

@@ -160,7 +160,8 @@ def tolerance(dtype: torch.dtype, out_dtype: torch.dtype, k: int) -> float:
 
 
 def tf32_is_on() -> bool:
-    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+    """What `torch.backends.cuda.matmul.fp32_precision` says, without the microsecond that its look-up takes."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def _result_type(dtype: torch.dtype, out: torch.Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
