@@ -85,6 +85,7 @@ def test_every_kernel_shape(kernels, size, kind, share):
     given, data = build(OP.sized(f"{size}:m=20000:eps=3e-3:type{kind}")).args
     expected, _ = direct_sum(given, data)
     configs = [c for c in some_configs(OP, Call(given, data), 0) if (c["upsampling"], c["job_points"]) == (2, 256)]
+    configs = [c for c in configs if c["sort"] != "both ways" or (kind, c["step"], c["transforms"]) == (2, 32, 1)]
     for config in configs[share::4]:
         assert relative_error(OP(given, data, config=config).reshape(expected.shape), expected) <= 6e-3, config
 

@@ -88,7 +88,9 @@ def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor, MERGE: tl.
         return tl.atomic_add(counters + counter, 1, wanted, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "job_count", "pitch", "nz", "ny", "nx"])
+@triton.jit(
+    do_not_specialize=["z_step", "y_step", "x_step", "count", "job_count", "places_start", "pitch", "nz", "ny", "nx"]
+)
 def sort_points(
     counters: tl.tensor,
     ranks: tl.tensor,
@@ -112,6 +114,7 @@ def sort_points(
     x_scale_low: tl.float64,
     count: tl.tensor,
     job_count: tl.tensor,
+    places_start: tl.int64,
     pitch: tl.tensor,
     nz: tl.tensor,
     ny: tl.tensor,
@@ -122,6 +125,7 @@ def sort_points(
     CENTRED: tl.constexpr,
     TILED: tl.constexpr,
     SORTED: tl.constexpr,
+    BOTH_WAYS: tl.constexpr,
     REPLICAS: tl.constexpr,
     BLOCK: tl.constexpr,
     MERGE: tl.constexpr,
@@ -174,6 +178,8 @@ def sort_points(
                 tl.store(table + place * DIM + i, firsts[i], inside)
         target = records.to(tl.pointer_type(bits.dtype)) + place[:, None] * WORDS + word
         tl.store(target, record, inside[:, None] & (word < WORDS))
+        if BOTH_WAYS:
+            tl.store(table + places_start + index, place, inside)
         if TILED:  # the jobs that were not made are fewer than the points
             spare = tl.load(counters + 2).to(tl.int64) + index[:, None]
             tl.store(table + 4 * spare + tl.arange(0, 4)[None, :], 0, spare < job_count)
@@ -250,6 +256,8 @@ class Arrangement:
     job_points: int
     crowd: int
     """A bin with this many points adds up its jobs in a float64 side tile."""
+    both_ways: bool = False
+    """Whether each point's place is kept too."""
 
     @property
     def tiled(self) -> bool:
@@ -272,13 +280,18 @@ class Arrangement:
     def sides(self) -> int:
         return -(-self.count // self.crowd) if self.tiled and self.count >= self.crowd else 0
 
+    @functools.cached_property
+    def places_start(self) -> int:
+        """In the table of tiled points."""
+        return 4 * self.jobs + -(-self.sides // 4) * 4
+
 
 class Points(NamedTuple):
     """Sorted points in GPU memory."""
 
     records: torch.Tensor
     table: torch.Tensor
-    """For tiles, the jobs and then each side tile's bin. Otherwise each point's first cells."""
+    """For tiles, the jobs, each side tile's bin, and any places. Otherwise each point's first cells."""
 
 
 class Tally(NamedTuple):
@@ -303,12 +316,13 @@ class Sorter:
         counter = Pointer(torch.int32)
         axis = Pointer(coordinates, False), 0, 0.0, 0.0, 0.0
         leading = (counter, counter, Pointer(layout.real), counter, counter, *axis * 3)
-        fixed = (count, layout.jobs, pitch, *((1, 1, *grid.shape)[-3:]), grid.tile, grid.bin_shape)
+        fixed = (count, layout.jobs, layout.places_start, pitch, *((1, 1, *grid.shape)[-3:]), grid.tile, grid.bin_shape)
         fixed += (
             grid.window.width,
             grid.centred,
             layout.tiled,
             layout.sorted,
+            layout.both_ways,
             replicas,
             _BLOCK,
             not toolchain.INTERPRETING,
@@ -340,7 +354,8 @@ class Sorter:
 
     def allocate(self) -> Points:
         layout = self.layout
-        table = 4 * layout.jobs + layout.sides if layout.tiled else layout.count * len(layout.grid.shape)
+        per_point = layout.both_ways if layout.tiled else len(layout.grid.shape)
+        table = layout.places_start + per_point * layout.count
         # A later `setpts` writes here again, and may be outside inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             return Points(
@@ -353,6 +368,6 @@ class Sorter:
         if tally.memory:
             counters, ranks = map(torch.Tensor.data_ptr, tally.memory)
             if layout.sides:
-                points.table[4 * layout.jobs :].zero_()
+                points.table[4 * layout.jobs : layout.places_start].zero_()
             self._allot(counters, table, table + 16 * layout.jobs)
         self._place(counters, ranks, points.records.data_ptr(), table, 0, *tally.arguments)
