@@ -201,7 +201,8 @@ def test_the_operators_pass_opcheck(finufft):
     torch.library.opcheck(torch.ops.rooftune.nufft_setpts, arguments, test_utils=("test_schema", "test_faketensor"))
     ticket = torch.ops.rooftune.nufft_setpts(*arguments)
     (data,) = leaves(data[None, None])
-    torch.library.opcheck(torch.ops.rooftune.nufft_execute, (ticket, data, points, [], [4, 5], 1, False, False, False))
+    arguments = ticket, data, points, [], [1, 1, 4, 5], 1, False, False, False
+    torch.library.opcheck(torch.ops.rooftune.nufft_execute, arguments)
 
 
 def test_a_gradient_is_never_dropped_in_silence(finufft):

@@ -40,7 +40,7 @@ def issue(placement: Placement) -> Tensor:
 
 
 def redeem(ticket: Tensor) -> Placement:
-    holder = _holders.get(int(ticket))
+    holder = _holders.get(int(ticket.item()))
     if holder is None:
         raise RuntimeError("the points of this NUFFT are gone: a hook on saved tensors must not copy those on the CPU")
     return holder.placement
@@ -93,10 +93,10 @@ def _fake_setpts(*arguments: Any) -> Tensor:
 
 
 def _execute(ticket: Tensor, data: Tensor, *rest: Any) -> Tensor:
-    """`data` is [set of points, transform, item].
+    """`result` is the result's shape, and `sign` is that of this direction.
 
-    `near` and `far` hold the coordinates on the input's side and on the output's, if any needs a gradient.
-    The modes' side has none. `sign` is that of this direction.
+    `near` and `far` hold the coordinates on the input's side and on the output's, if any needs a gradient. The modes'
+    side has none. With them, `data` is [set of points, transform, item].
     """
     *_, adjoint, real = rest
     placement = redeem(ticket)
@@ -110,13 +110,13 @@ torch.library.impl("rooftune::nufft_execute", ["cpu", "cuda"], _execute)
 @torch.library.register_fake("rooftune::nufft_execute")
 def _fake_execute(ticket: Tensor, data: Tensor, near: Any, far: Any, result: Sequence[int], *rest: Any) -> Tensor:
     dtype = data.dtype.to_real() if rest[-1] else data.dtype.to_complex()
-    return data.new_empty((*data.shape[:2], *result), dtype=dtype)
+    return data.new_empty(result, dtype=dtype)
 
 
 def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
-    ticket, data, near, far, _, ctx.sign, ctx.fft_order, ctx.adjoint, _ = inputs
-    ctx.item, ctx.real, ctx.near = data.shape[2:], not data.is_complex(), len(near)
-    ctx.number = int(ticket) if type(ticket) is Tensor else None  # it has no value while it is traced
+    ticket, data, near, far, _, sign, fft_order, adjoint, _ = inputs
+    number = ticket.item() if type(ticket) is Tensor else None  # it has no value while it is traced
+    ctx.facts = number, data.shape, not data.is_complex(), len(near), sign, fft_order, adjoint
     ctx.save_for_backward(ticket, data if near or far else None, *near, *far)
 
 
@@ -131,13 +131,15 @@ class _Eager(torch.autograd.Function):
         return None, _backward(ctx, *gradients)[1], *[None] * 7
 
 
+_apply = super(torch.autograd.Function, _Eager).apply
+"""`Function.apply` without its slow search for `torch.func`, under which no call comes here."""
+
+
 def execute(ticket: Tensor, data: Tensor, near: Sequence[Tensor], far: Sequence[Tensor], *rest: Any) -> Tensor:
     """The operator. It takes longer than a small transform, so eager calls with fixed points go around it."""
     if near or far or is_traced(data) or is_traced(ticket):
         return torch.ops.rooftune.nufft_execute(ticket, data, near, far, *rest)
-    return (_Eager.apply if data.requires_grad and torch.is_grad_enabled() else _execute)(
-        ticket, data, near, far, *rest
-    )
+    return (_apply if data.requires_grad and torch.is_grad_enabled() else _execute)(ticket, data, near, far, *rest)
 
 
 def _times_coordinates(values: Tensor, coordinates: Sequence[Tensor], fft_order: bool) -> Tensor:
@@ -150,34 +152,36 @@ def _times_coordinates(values: Tensor, coordinates: Sequence[Tensor], fft_order:
     return torch.cat(products, 1)
 
 
+def _slopes(
+    ticket: Tensor, source: Tensor, near: Sequence[Tensor], far: Sequence[Tensor], target: Tensor, way: tuple
+) -> list[Tensor]:
+    """The gradients of the `far` coordinates. `way` holds the sign, the order and the direction that lead there.
+
+    With p and q the coordinates of the two sides, the kernel is exp(sign·i·p·q). A slope along p brings down q.
+    """
+    sign, fft_order, _ = way
+    weighted = _times_coordinates(source, near, fft_order)
+    transformed = execute(ticket, weighted, near, far, (*weighted.shape[:2], *target.shape[2:]), *way, False)
+    terms = (transformed.unflatten(1, (len(far), target.shape[1])) * target.conj().unsqueeze(1)).imag.sum(2)
+    return [-sign * terms[:, axis].sum_to_size(x.shape) for axis, x in enumerate(far)]
+
+
 def _backward(ctx: Any, gradient: Tensor) -> tuple:
-    """With p and q the coordinates of the two sides, the kernel is exp(sign·i·p·q). A slope along p brings down q."""
     ticket, data, *coordinates = ctx.saved_tensors
-    near, far = coordinates[: ctx.near], coordinates[ctx.near :]
-    if ctx.number is not None and ctx.number != int(ticket) and not redeem(ticket).recomputed:
+    number, shape, real, axes, sign, fft_order, adjoint = ctx.facts
+    near, far = coordinates[:axes], coordinates[axes:]
+    if number is not None and number != ticket.item() and not redeem(ticket).recomputed:
         raise RuntimeError(
             "a checkpoint ran this NUFFT again after its plan got other points; inside it, use a one-call function"
         )
-
-    def forth(values: Tensor) -> Tensor:
-        arguments = near, far, gradient.shape[2:], ctx.sign, ctx.fft_order, ctx.adjoint, False
-        return execute(ticket, values, *arguments)
-
-    def back(values: Tensor, real: bool = False) -> Tensor:
-        arguments = far, near, ctx.item, -ctx.sign, ctx.fft_order, not ctx.adjoint, real
-        return execute(ticket, values, *arguments)
-
-    def slopes(transformed: Tensor, values: Tensor, side: Sequence[Tensor], sign: int) -> list[Tensor]:
-        terms = (transformed.unflatten(1, (len(side), values.shape[1])) * values.conj().unsqueeze(1)).imag.sum(2)
-        return [sign * terms[:, axis].sum_to_size(x.shape) for axis, x in enumerate(side)]
-
+    forth, back = (sign, fft_order, adjoint), (-sign, fft_order, not adjoint)
     for_near: Sequence[Tensor | None] = [None] * len(near)
     for_far: Sequence[Tensor | None] = [None] * len(far)
     if near and any(ctx.needs_input_grad[2]):
-        for_near = slopes(back(_times_coordinates(gradient, far, ctx.fft_order)), data, near, ctx.sign)
+        for_near = _slopes(ticket, gradient, far, near, data, back)
     if far and any(ctx.needs_input_grad[3]):
-        for_far = slopes(forth(_times_coordinates(data, near, ctx.fft_order)), gradient, far, -ctx.sign)
-    for_data = back(gradient, ctx.real) if ctx.needs_input_grad[1] else None
+        for_far = _slopes(ticket, data, near, far, gradient, forth)
+    for_data = execute(ticket, gradient, far, near, shape, *back, real) if ctx.needs_input_grad[1] else None
     return None, for_data, for_near, for_far, None, None, None, None, None
 
 

@@ -229,9 +229,13 @@ class Plan:
             near, far = far, near
         shapes.result_type(problem, data, out, real)
         batch, shape = shapes.batch_and_shape(problem, item, result, sets, data, out)
-        data, sign = data.reshape(sets or 1, math.prod(batch), *item), -problem.sign if adjoint else problem.sign
-        found = library.execute(ticket, data, near, far, result, sign, problem.fft_order, adjoint, real)
-        return found.view(shape) if out is None else out.copy_(found.view(shape))
+        leading = (sets or 1, math.prod(batch)) if self._tracked else shape[: -len(result)]
+        if data.shape != (*leading, *item):  # autograd takes as long over a view as over a small transform
+            data = data.reshape(*leading, *item)
+        way = -problem.sign if adjoint else problem.sign, problem.fft_order, adjoint
+        found = library.execute(ticket, data, near, far, (*leading, *result), *way, real)
+        found = found.view(shape) if self._tracked else found
+        return found if out is None else out.copy_(found)
 
     def _sibling(self, modes: tuple[int, ...], eps: float, isign: int, dtype: torch.dtype, **options: Any) -> "Plan":
         """A type 1 plan that runs as this one does."""
