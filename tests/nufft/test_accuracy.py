@@ -177,6 +177,13 @@ def test_points_beyond_one_segment(kernels, kind, monkeypatch):
         assert relative_error(*transform(kind, *problem, config={"method": method})) <= 2e-6
 
 
+@pytest.mark.parametrize("modes", [(1023,), (1024,), (1025,), (1026,), (3, 1025), (5, 4, 200)])
+def test_blocks_that_are_all_padding_and_those_beside_them(kernels, modes):
+    problem = random_problem(2, modes, 40)
+    config = {"method": "points", "upsampling": 2.0}
+    assert relative_error(*transform(2, *problem, eps=1e-3, config=config)) <= 2e-3
+
+
 @pytest.mark.parametrize("kind", [1, 2])
 def test_a_grid_beyond_the_cache_skips_empty_planes(kernels, kind, monkeypatch):
     monkeypatch.setattr("rooftune.nufft.fft._worth_pruning", lambda *arguments: True)
