@@ -49,6 +49,13 @@ def test_the_rule_follows_density_precision_and_the_card():
     assert sorts == [True, "both ways"]
 
 
+def test_close_counts_of_a_few_modes_share_the_rules_work():
+    rule._best.cache_clear()
+    for size in range(4100, 5100, 50):
+        rule.default(problem(1, [size], 1 << 20, 1e-5))
+    assert rule._best.cache_info().misses == 1
+
+
 @given(st.integers(1, 1 << 29))
 def test_fft_sizes_are_even_smooth_and_close(least):
     size = fft_size(least)

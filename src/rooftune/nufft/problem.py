@@ -193,6 +193,13 @@ def held_cells(tile: Shape) -> int:
     return max(math.prod(tile), 8 * tile[-1])
 
 
+@functools.lru_cache(maxsize=256)
+def _fine_shape(modes: Shape, upsampling: float, width: int, least: Shape) -> Shape:
+    """Among few modes the last, and worst, weighs more, so a short axis gets extra room."""
+    wanted = (max(math.ceil(upsampling * size), 2 * width, min(4 * size, 32)) for size in modes)
+    return tuple(fft_size(max(size, side)) for size, side in zip(wanted, least, strict=True))
+
+
 def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> tuple[Grid, ...] | None:
     """The grid of each stage, or None if the config cannot reach eps. The last one is transformed."""
     upsampling, tile, tiled = config["upsampling"], config["tile"], config["method"] == "tiles"
@@ -209,7 +216,4 @@ def grids(problem: Problem, config: Mapping[str, Any], short: bool = False) -> t
         sizes = (math.ceil(upsampling * size) + fitted[0].width + 1 for size in modes)
         modes = tuple(max(size + size % 2, side) for size, side in zip(sizes, least, strict=True))
         found.append(Grid(modes, fitted[0], tile, tiled, centred=True))
-    # Among few modes the last, and worst, weighs more, so a short axis gets extra room.
-    wanted = (max(math.ceil(upsampling * size), 2 * fitted[-1].width, min(4 * size, 32)) for size in modes)
-    shape = tuple(fft_size(max(size, side)) for size, side in zip(wanted, least, strict=True))
-    return (*found, Grid(shape, fitted[-1], tile, tiled))
+    return (*found, Grid(_fine_shape(modes, upsampling, fitted[-1].width, least), fitted[-1], tile, tiled))

@@ -35,6 +35,8 @@ PLACING_AGAIN = 3e8
 """What it takes to read a few placed points back, and sort them for another config."""
 _UNSORTING = 28
 """For a complex64. It stands for more than the pass's own time, since scattered writes hide well behind arithmetic."""
+_FEW_MODES = 1 << 16
+"""Up to here an FFT's exact size hardly matters, so close sizes share the rule's work, which takes far longer."""
 _SHARE_OF_SETPTS = 0.25
 """A plan is run a few times for each set of points, or once, or very often."""
 
@@ -108,18 +110,22 @@ def modelled_time(problem: Problem, config: Values, gpu: Gpu) -> float:
     return total * (1 if config["upsampling"] <= 2 else 4 if size > max(1 << 22, 2 * problem.points) else 1.05)
 
 
-def _candidates(problem: Problem, gpu: Gpu) -> Iterator[dict[str, Any]]:
+def _candidates(problem: Problem, gpu: Gpu, asked: bool) -> Iterator[dict[str, Any]]:
+    """Unless some values are `asked` for, only those that reach eps."""
     yield {"method": "direct", "tile": TILES[problem.dim][0]} | UNUSED_BY_DIRECT
     names = "tile", "upsampling", "precision"
     scatters = problem.type != 1 and not _values_fit_in_cache(problem, problem.targets or problem.points, gpu)
+    passes = [size for size in SPACE["transforms"] if size < 2 * max(1, problem.transforms)]
     sorts = (True, BOTH_WAYS) if scatters else (True,)
     for values in itertools.product(TILES[problem.dim], SPACE["upsampling"], SPACE["precision"]):
         config = dict(zip(names, values, strict=True))
-        for sort in (True, False):
+        if not (asked or grids(problem, config | {"method": "tiles"})):
+            continue
+        for sort in (True, False) * (asked or config["precision"] != "float16"):
             yield config | {"method": "points", "sort": sort} | UNUSED_BY_POINTS
         # Small jobs, if large ones would leave SMs idle.
         job_points = 256 if problem.points < 1024 * 32 * gpu.sms else 1024
-        for transforms, step, tiled_sort in itertools.product(SPACE["transforms"], SPACE["step"], sorts):
+        for transforms, step, tiled_sort in itertools.product(passes, SPACE["step"], sorts):
             yield config | {
                 "method": "tiles",
                 "sort": tiled_sort,
@@ -140,22 +146,29 @@ def _step_factor(config: Values) -> float:
     return 0.9
 
 
-@functools.lru_cache(maxsize=256)
+def _first_refusal(config: Values, problem: Problem) -> int | None:
+    return next((place for place, test in enumerate(CONSTRAINTS.values()) if not test(config, problem)), None)
+
+
+@functools.lru_cache(maxsize=1024)
 def _best(problem: Problem, given: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
-    gpu = problem.gpu or H100
-    configs = [config | dict(given) for config in _candidates(problem, gpu)]
-    passed = [
-        next((i for i, test in enumerate(CONSTRAINTS.values()) if not test(config, problem)), None)
-        for config in configs
-    ]
-    valid = [config for config, failed in zip(configs, passed, strict=True) if failed is None]
-    if not valid:
-        reason = list(CONSTRAINTS)[max(filter(None, passed), default=0)]
-        raise ConfigError(f"no config with {dict(given)} is valid for this problem: {reason}")
-    return min(valid, key=lambda config: modelled_time(problem, config, gpu) * _step_factor(config))
+    gpu, furthest = problem.gpu or H100, 0
+    configs = [config | dict(given) for config in _candidates(problem, gpu, bool(given))]
+    if given:  # the model takes the parameters to suit each other
+        refusals = [_first_refusal(config, problem) for config in configs]
+        furthest = max(filter(None, refusals), default=0)
+        configs = [config for config, refusal in zip(configs, refusals, strict=True) if refusal is None]
+    for config in sorted(configs, key=lambda config: modelled_time(problem, config, gpu) * _step_factor(config)):
+        if _first_refusal(config, problem) is None:
+            return config
+    raise ConfigError(f"no config with {dict(given)} is valid for this problem: {list(CONSTRAINTS)[furthest]}")
 
 
 def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:
     """The best config among those that have the `given` values."""
     rounded = problem._replace(points=bucket(problem.points, 4), targets=bucket(problem.targets, 4), sign=1)
+    if not given and 32 < math.prod(problem.modes) <= _FEW_MODES:
+        config = _best(rounded._replace(modes=tuple(bucket(size, 4) for size in problem.modes)), ())
+        if _first_refusal(config, problem) is None:
+            return dict(config)
     return dict(_best(rounded, tuple((given or {}).items())))
