@@ -75,6 +75,15 @@ def test_a_transposed_weight_gets_its_gradient_in_its_own_layout(device):
     torch.testing.assert_close(gradient, x.sum((0, 1)).expand(4, 8))
 
 
+def test_autograds_zeros_that_have_no_memory(device):
+    a, zeros = torch.randn(4, 4, requires_grad=True), torch._efficientzerotensor(4, 4, device=device)
+    for _ in range(2):
+        rooftune.matmul(a, a).sgn().sum().backward()
+    assert not a.grad.any()
+    assert not rooftune.grouped_matmul([zeros], [a.detach()])[0].any()
+    assert torch.equal(rooftune.stream.add(zeros, a.detach()), a)
+
+
 def test_a_plan_made_without_gradients_does_not_drop_them():
     a, b = leaves("cpu", (4, 4), (4, 4))
     with torch.no_grad():

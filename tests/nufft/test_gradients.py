@@ -102,6 +102,24 @@ def test_one_call_functions_compile_whole(finufft, kind, dynamic):
         assert_same_gradients(compiled, kind, inputs_for(kind, count))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_one_compiled_function_takes_plans_of_each_type(finufft, dynamic):
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda plan, x: plan.execute(x), fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for kind in (1, 2, 3):
+        case = Planned(kind, (4, 3), 6)
+        data = case.random()
+        assert relative_error(compiled(case.plan, data), case.exact(data)) <= 1e-5
+
+
+def test_autograds_zeros_that_have_no_memory(kernels):
+    plan, (data,) = Planned(2, (6,), 9).plan, leaves(torch.randn(6, dtype=C64))
+    with torch.enable_grad():
+        plan.execute(data, real=True).sgn().sum().backward()
+    assert not data.grad.any()
+    assert not plan.normal()(torch._efficientzerotensor(6, dtype=C64, device=kernels)).any()
+
+
 @pytest.mark.parametrize("inside", [False, True])
 def test_a_plan_compiles_whole_and_follows_new_points_without_compiling_again(finufft, inside):
     torch._dynamo.reset()

@@ -25,6 +25,16 @@ def guard(example: torch.Tensor | None) -> Callable[[Any], bool]:
     return guards.TensorGuards(example, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its values are not those in its memory: a conjugate or negated view, or autograd's stand-in for zeros."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
+def materialised(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor itself, or a copy if it is lazy."""
+    return tensor.clone() if is_lazy(tensor) else tensor
+
+
 def collapse(shape: Sequence[int], *strides: Sequence[int]) -> tuple[Shape, tuple[Shape, ...]]:
     """Merge neighbouring axes that are one run in every view. At least one axis is left."""
     axes: list[tuple[int, ...]] = []

@@ -14,7 +14,7 @@ from rooftune.core.cache import PlanCache
 from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
 from rooftune.core.shortcut import Bare, on_cupy
-from rooftune.core.views import extent_bytes, guard, mark_changed
+from rooftune.core.views import extent_bytes, guard, is_lazy, mark_changed, materialised
 from rooftune.gemm import cases, reference, rule, space
 from rooftune.gemm.choice import bare, choose
 from rooftune.gemm.library import differentiable, refuse_tensor_factors, through_library, uncast
@@ -99,7 +99,7 @@ def _make_plan(
     options: dict[str, Any],
     config: Any,
 ) -> Plan:
-    """The guards tell autocast, gradients and lazy negation apart, so each has a plan of its own."""
+    """The guards tell autocast, gradients and lazy tensors apart, so each has a plan of its own."""
     tensors = [x for x in (a, b, out, bias) if x is not None]
 
     def as_operator(
@@ -112,15 +112,15 @@ def _make_plan(
     def on_copies(
         a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, *_: int
     ) -> Tensor:
-        """For lazily negated tensors, and for an output that overlaps an input."""
-        a, b, bias = a.resolve_neg(), b.resolve_neg(), bias if bias is None else bias.resolve_neg()
-        target = out if out is None else out.resolve_neg().clone()
+        """For lazy tensors, and for an output that overlaps an input."""
+        a, b, bias = materialised(a), materialised(b), bias if bias is None else materialised(bias)
+        target = out if out is None else out.clone()
         result = matmul(a, b, out=target, bias=bias, alpha=alpha, beta=beta, **options, config=config)
         return result if out is None else out.copy_(result)
 
     if out is None and a.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(a.device.type):
         return as_operator
-    if any(x.is_neg() for x in tensors):
+    if any(is_lazy(x) for x in tensors):
         return on_copies
     problem, chosen = choose(a, b, config, out=out, bias=bias, alpha=float(alpha), beta=float(beta), **options)
     direct = _on_cpu(problem, options) if problem.gpu is None else _on_gpu(problem, chosen, a, b, out, bias, on_copies)

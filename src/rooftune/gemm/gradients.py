@@ -11,7 +11,7 @@ import torch
 from rooftune.core import trust
 from rooftune.core.cache import PlanCache
 from rooftune.core.gpu import gpu_of
-from rooftune.core.views import guard
+from rooftune.core.views import guard, is_lazy
 from rooftune.gemm.choice import bare, choose
 from rooftune.gemm.problem import tf32_is_on
 
@@ -81,7 +81,7 @@ def _direct(found: Factors, gradient: Tensor, other: Tensor, alpha: float, preci
 def _learn(
     gradient: Tensor, a: Tensor, b: Tensor, wanted: Sequence[bool], alpha: float, precision: str | None
 ) -> list[Direct | None] | None:
-    if gpu_of(a.device) is None or gradient.dtype != a.dtype or any(x.is_neg() for x in (gradient, a, b)):
+    if gpu_of(a.device) is None or gradient.dtype != a.dtype or any(is_lazy(x) for x in (gradient, a, b)):
         return None
     directs = [
         found and _direct(found, gradient, other, alpha, precision)

@@ -17,6 +17,7 @@ from rooftune.core.keys import bucket
 from rooftune.core.launch import Launch
 from rooftune.core.op import Op
 from rooftune.core.space import Config
+from rooftune.core.views import is_lazy
 from rooftune.gemm import grouped_batch, grouped_cases
 from rooftune.gemm.api import matmul
 from rooftune.gemm.problem import DTYPES, Operand, tolerance
@@ -129,7 +130,7 @@ def _needs_matmul(tensors: list[Tensor]) -> bool:
     tracking = torch.is_grad_enabled()
     autocast = torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
     return (
-        autocast or forward_ad._current_level >= 0 or any(x.is_neg() or (tracking and x.requires_grad) for x in tensors)
+        autocast or forward_ad._current_level >= 0 or any(is_lazy(x) or (tracking and x.requires_grad) for x in tensors)
     )
 
 

@@ -13,6 +13,7 @@ from rooftune.core.arrays import as_tensor, dtype_name, is_array, same_device
 from rooftune.core.gpu import gpu_of
 from rooftune.core.keys import bucket
 from rooftune.core.literals import literal
+from rooftune.core.views import materialised
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import PointSet, Problem, Span, eps_floor, not_finite
 
@@ -160,7 +161,7 @@ def make_point_set(problem: Problem, points: Sequence[torch.Tensor], targets: Se
     """From one set of checked coordinates. Only type 3 waits for the GPU, to learn their extents."""
     gpu = gpu_of(same_device(dict(zip("xyz"[: len(points)] + "stu", (*points, *targets), strict=False))))
     problem = problem._replace(points=points[0].shape[0], targets=targets[0].shape[0] if targets else 0, gpu=gpu)
-    given = PointSet(problem, tuple([x.resolve_neg() for x in points]), tuple([x.resolve_neg() for x in targets]))
+    given = PointSet(problem, tuple(map(materialised, points)), tuple(map(materialised, targets)))
     if problem.type != 3:
         return given
     if gpu and capture_id(gpu.index):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rooftune.core.arrays import as_tensor
+from rooftune.core.views import is_lazy
 from rooftune.nufft import plan
 
 __all__ = ["Plan"]
@@ -64,10 +65,10 @@ class Plan(plan.Plan):
         super()._set_points(given_points, tuple(targets), check)
 
     def _apply(self, data: Tensor, out: Tensor | None, adjoint: bool, real: bool) -> Tensor:
-        if (self.type == 2) != adjoint:
+        if self._problem.reverses(adjoint):
             return super()._apply(_Share.apply(data, self._group), out, adjoint, real)
         part = super()._apply(data, out, adjoint, real)
-        if part.is_contiguous() and not (part.requires_grad or part.is_conj() or part.is_neg()):
+        if part.is_contiguous() and not (part.requires_grad or is_lazy(part)):
             return _add_up(part, self._group)
         whole = _Sum.apply(part, self._group)
         return whole if out is None else out.copy_(whole)

@@ -225,7 +225,7 @@ class Plan:
         sets, points, targets = self._counts
         problem, (near, far) = self._problem, self._tracked or ([], [])
         item, result = problem.shapes(adjoint, points, targets)
-        if (problem.type == 2) != adjoint:
+        if problem.reverses(adjoint):
             near, far = far, near
         shapes.result_type(problem, data, out, real)
         batch, shape = shapes.batch_and_shape(problem, item, result, sets, data, out)

@@ -61,12 +61,16 @@ class Problem(NamedTuple):
 
     def spreads(self, adjoint: bool) -> bool:
         """Whether a call in this direction starts from values at points."""
-        return self.type == 3 or (self.type == 1) != adjoint
+        return self.type != (1 if adjoint else 2)
+
+    def reverses(self, adjoint: bool) -> bool:
+        """Whether it ends at the points of `setpts`, and starts from the modes or the targets."""
+        return self.type != 2 if adjoint else self.type == 2
 
     def shapes(self, adjoint: bool, points: int, targets: int) -> tuple[Shape, Shape]:
         """Those of one transform's input and output in this direction."""
         other = (targets,) if self.type == 3 else self.modes
-        return (other, (points,)) if (self.type == 2) != adjoint else ((points,), other)
+        return (other, (points,)) if self.reverses(adjoint) else ((points,), other)
 
     @property
     def design_eps(self) -> float:

@@ -14,7 +14,7 @@ from rooftune.core.gpu import Gpu
 from rooftune.core.launch import current_stream
 from rooftune.core.op import on_missing_entry, registry
 from rooftune.core.space import Config
-from rooftune.core.views import check_output, guard, mark_changed
+from rooftune.core.views import check_output, guard, is_lazy, mark_changed, materialised
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.arguments import too_large
 from rooftune.nufft.cpu import CpuTransform
@@ -217,7 +217,7 @@ class Transform:
             way = way._replace(deterministic=True)
         direct = out is not None and plain and not -data.nbytes < data.data_ptr() - out.data_ptr() < out.nbytes
         if not plain:
-            data = data.resolve_conj().resolve_neg().contiguous()
+            data = materialised(data).contiguous()
         result = (
             out if direct and out is not None else torch.empty_strided(shape, strides, dtype=dtype, device=data.device)
         )
@@ -246,7 +246,7 @@ def _check(given: PointSet, data: Tensor, out: Tensor | None, adjoint: bool, rea
     batch, shape = batch_and_shape(problem, item, result, 0, data, out)
     if out is not None and not out.is_contiguous():
         check_output(out, shape)
-    plain = all(x.is_contiguous() and not (x.is_conj() or x.is_neg()) for x in named.values())
+    plain = all(x.is_contiguous() and not is_lazy(x) for x in named.values())
     strides = tuple(math.prod(max(1, size) for size in shape[axis + 1 :]) for axis in range(len(shape)))
     way = Way(math.prod(batch), adjoint, problem.deterministic)
     return _Checked(guard(data), guard(out), shape, strides, dtype, way, plain)

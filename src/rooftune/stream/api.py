@@ -11,7 +11,7 @@ from rooftune.core.declaration import Call
 from rooftune.core.op import Op
 from rooftune.core.shortcut import Bare, on_cupy
 from rooftune.core.space import Config
-from rooftune.core.views import check_output, guard
+from rooftune.core.views import check_output, guard, is_lazy, materialised
 from rooftune.stream import cases, reference, space
 from rooftune.stream.plan import Plan, Tensor, bare_dot, bare_elementwise, dot_plan, elementwise_plan
 
@@ -116,13 +116,13 @@ def _bare(x: Tensor, y: Tensor, out: Tensor | None, kind: str, config: Options) 
 
 def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Options) -> Plan:
     problem = _checked(kind, x, y, out)
-    flagged = any(tensor.requires_grad or tensor.is_neg() for tensor in (x, y, out) if tensor is not None)
+    flagged = any(tensor.requires_grad or is_lazy(tensor) for tensor in (x, y, out) if tensor is not None)
 
     def by_way_of_plain_tensors(x: Tensor, y: Tensor, s: float, out: Tensor | None, *addresses: int) -> Tensor:
         refuse_gradients(f"rooftune.stream.{kind}", x, y, out)
-        target = None if out is None else out.detach().resolve_neg()
-        result = _run(kind, x.detach().resolve_neg(), y.detach().resolve_neg(), s, target, config)
-        return result if out is None else out.copy_(result) if out.is_neg() else out
+        target = None if out is None else materialised(out.detach())
+        result = _run(kind, materialised(x.detach()), materialised(y.detach()), s, target, config)
+        return result if out is None else out.copy_(result) if is_lazy(out) else out
 
     if flagged:
         return by_way_of_plain_tensors
