@@ -155,48 +155,6 @@ def test_hopper_takes_all_four_layouts_over_several_waves(device, layout, config
     assert all(torch.equal(rooftune.matmul(a, b, config=config), first) for _ in range(20))
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("layout", ["nn", "nt", "tn", "tt"])
-@pytest.mark.parametrize(
-    ("size", "config"),
-    [
-        ("1502x1030x522:fp64", {"method": "hopper", "block_m": 128, "block_n": 64, "split": 2}),
-        ("4096x2048x2048:fp64", {"method": "hopper", "block_m": 128, "block_n": 64, "block_k": 16, "split": 1}),
-        ("3x200x34x50:fp64", {"method": "hopper", "block_m": 64, "split": 1}),
-    ],
-)
-def test_hoppers_float64_repeats_its_bits_and_reads_nothing_beyond_its_operands(device, size, config, layout):
-    def among_nans(x):
-        stored = x if x.stride(-1) == 1 else x.mT
-        rows, columns = stored.shape[-2:]
-        view = stored.new_full((*x.shape[:-2], rows + 1, columns + 16), torch.nan)[..., :rows, :columns].copy_(stored)
-        return view if stored is x else view.mT
-
-    a, b = map(among_nans, sized(f"{size}:{layout}")().args)
-    first = assert_product(a, b, config=config)
-    assert all(torch.equal(rooftune.matmul(a, b, config=config), first) for _ in range(20))
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize(("columns", "out_dtype"), [(70, torch.float64), (72, torch.float16), (71, torch.float32)])
-def test_hoppers_float64_takes_the_whole_epilogue(device, columns, out_dtype):
-    a, b = sized(f"150x{columns}x100:fp64:nt")().args
-    bias, out = torch.randn(columns), torch.randn(150, columns, dtype=out_dtype)
-    expected = torch.nn.functional.gelu(0.1 * a @ b + bias + 2 * out.double())
-    options = {"out_dtype": out_dtype, "bias": bias, "activation": "gelu", "alpha": 0.1, "beta": 2}
-    rooftune.matmul(a, b, out=out, config={"method": "hopper", "block_n": 32}, **options)
-    assert relative_error(out, expected) <= 8 * torch.finfo(out_dtype).eps
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize("block_m", [64, 256])
-@pytest.mark.parametrize("size", ["2x300x136x200:fp16:nt", "300x135x200:bf16:nt"])
-def test_hopper_writes_half_precision_products_as_float64(device, size, block_m):
-    a, b = sized(size)().args
-    result = rooftune.matmul(a, b, out_dtype=torch.float64, config={"method": "hopper", "block_m": block_m})
-    assert relative_error(result, a.double() @ b.double()) <= 1e-6
-
-
 @pytest.mark.parametrize("split", [1, 4])
 @pytest.mark.parametrize("case", ["1x70x300:fp16:nn", "2x3x70x300:fp32:tt", "70x1x301:bf16:nt", "70x2x300:fp64:tn"])
 def test_tiles_of_one_row_or_column(device, case, split):

@@ -42,12 +42,6 @@ def polynomial(v: tl.tensor, COEFFICIENTS: tl.constexpr, FIRST: tl.constexpr, SC
 
 
 @triton.jit
-def all_warps_meet() -> None:
-    """For Gluon kernels, whose own barrier changes its name between releases."""
-    tl.debug_barrier()
-
-
-@triton.jit
 def sum_parts(
     total: tl.tensor,
     slots: tl.tensor,

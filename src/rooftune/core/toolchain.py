@@ -42,6 +42,9 @@ KNOWN_LAUNCHER = RELEASE <= (3, 9)
 OPTIONS = {"enable_fp_fusion": True}
 """Options for every kernel. From 3.9 a multiply and an add are fused only on request."""
 
+FLOAT64_DESCRIPTORS = RELEASE < (3, 7)
+"""Whether a TMA descriptor may have a 64-bit type."""
+
 FLOAT64_MMA_ROWS = 8 if RELEASE >= (3, 8) else 16
 """Rows of the float64 tensor-core instruction that `tl.dot` becomes."""
 

@@ -14,12 +14,11 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from rooftune.core import toolchain
-from rooftune.core.device import all_warps_meet, await_previous_kernel, sum_parts
-from rooftune.core.float64_cores import multiply_add
+from rooftune.core.device import await_previous_kernel, sum_parts
 from rooftune.gemm.blocks import block, opened
 from rooftune.gemm.epilogue import activated, row_of, summed
 from rooftune.gemm.halves import LOW, unscaled
-from rooftune.gemm.hopper_loads import advance, assignment, place_of, produce, turns, words_of
+from rooftune.gemm.hopper_loads import advance, assignment, place_of, produce, turns
 from rooftune.gemm.tiling import tile_position
 
 _, tma_store = toolchain.gluon_copies()
@@ -27,12 +26,8 @@ _, tma_store = toolchain.gluon_copies()
 
 @gluon.jit
 def _matrix(slot: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.shared_memory_descriptor:
-    """A TMA tile without its batch axis, in its true type, and the right way up."""
-    if words_of(slot.dtype) == 2:
-        WIDE: gl.constexpr = gl.NVMMASharedLayout(slot.layout.swizzle_byte_width, 64)
-        matrix = slot._reinterpret(gl.float64, [slot.shape[1], slot.shape[2] // 2], WIDE)
-    else:
-        matrix = slot.reshape([slot.shape[1], slot.shape[2]])
+    """A TMA tile without its batch axis, and the right way up."""
+    matrix = slot.reshape([slot.shape[1], slot.shape[2]])
     if TRANSPOSED:
         matrix = matrix.permute((1, 0))
     return matrix
@@ -70,39 +65,6 @@ def _multiply(ring: gl.tuple, cursor: gl.tuple, steps: gl.tuple, TILE: gl.conste
 
 
 @gluon.jit
-def _dealt(x: gl.tensor, HANDS: gl.constexpr) -> gl.tensor:
-    """Every eight rows, dealt out to this many hands in turn. Dealing to 2 undoes dealing to 4."""
-    return x.reshape(x.shape[0] // 8, 8 // HANDS, HANDS, x.shape[1]).permute(0, 2, 1, 3).reshape(x.shape)
-
-
-@gluon.jit
-def _multiply_float64(
-    ring: gl.tuple, cursor: gl.tuple, steps: gl.tuple, TILE: gl.constexpr, WHICH: gl.constexpr
-) -> gl.tuple:
-    """The same without wgmma, which has no float64. The operands pass through registers."""
-    a_slots, b_slots, full, empty = ring
-    stage, phase = cursor
-    LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [2, 2], [16, 8])
-    # So that the swizzle spreads a warp's loads over all banks, a lane takes RUN neighbours along K.
-    # Where A runs along K and B does not, no RUN suits both, and A's rows are taken in another order.
-    RUN: gl.constexpr = 4 if TILE[6] and not TILE[5] else 2
-    HANDS: gl.constexpr = 1 if TILE[5] or TILE[6] else 4
-    A: gl.constexpr = gl.DotOperandLayout(0, LAYOUT, RUN)
-    DEALT: gl.constexpr = _dealt(gl.full([TILE[0], TILE[2]], 0.0, gl.float64, A), 8 // HANDS).type.layout
-    total = gl.full([TILE[0], TILE[1]], 0.0, gl.float64, LAYOUT)
-    for _ in range(steps[0], steps[1]):
-        mbarrier.wait(full.index(stage), phase)
-        x = _matrix(a_slots.index(stage * TILE[3] + WHICH), TILE[5]).load(DEALT)
-        y = _matrix(b_slots.index(stage), TILE[6]).load(gl.DotOperandLayout(1, LAYOUT, RUN))
-        total = multiply_add(gl.convert_layout(_dealt(x, HANDS), A, assert_trivial=True), y, total)
-        hopper.fence_async_shared()  # without it, TMA can refill the stage under loads that are still on their way
-        all_warps_meet()
-        mbarrier.arrive(empty.index(stage))
-        stage, phase = advance(stage, phase, full.shape[0])
-    return gl.convert_layout(_dealt(total, 8 // HANDS), LAYOUT), (stage, phase)
-
-
-@gluon.jit
 def _store(
     c: gl.tensor,
     out: gl.tuple,
@@ -115,23 +77,21 @@ def _store(
 ) -> None:
     """Write a consumer's rows in strips through shared memory. C is the form of an output that TMA cannot write."""
     WIDTH: gl.constexpr = values.shape[1]
-    WORDS: gl.constexpr = words_of(c.dtype)
-    if c.block_type.shape[2] < WORDS * WIDTH:
+    if c.block_type.shape[2] < WIDTH:
         left, right = gl.split(values.reshape(values.shape[0], 2, WIDTH // 2).permute(0, 2, 1))
         _store(c, out, staging, left, origin, COLUMN, C, ACTIVATION)
         _store(c, out, staging, right, origin, COLUMN + WIDTH // 2, C, ACTIVATION)
     elif C is None:
         buffer = staging[COLUMN // WIDTH % len(staging)]
         tma.store_wait(len(staging) - 1)
-        strip = _matrix(buffer, False)
-        strip.store(activated(values, ACTIVATION).to(strip.dtype))
+        _matrix(buffer, False).store(activated(values, ACTIVATION).to(c.dtype))
         hopper.fence_async_shared()
-        tma_store(c, [origin[0], origin[1], WORDS * (origin[2] + COLUMN)], buffer)
+        tma_store(c, [origin[0], origin[1], origin[2] + COLUMN], buffer)
     else:
         LANES: gl.constexpr = min(32, WIDTH // C[0])
         BY_ROW: gl.constexpr = gl.BlockedLayout([1, C[0]], [32 // LANES, LANES], [gl.num_warps(), 1], [1, 0])
         strip = _matrix(staging[COLUMN // WIDTH % len(staging)], False)
-        strip.store(activated(values, ACTIVATION).to(strip.dtype))
+        strip.store(activated(values, ACTIVATION).to(c.dtype))
         rows = origin[1] + gl.arange(0, values.shape[0], gl.SliceLayout(1, BY_ROW))
         pointers, inside = block(out, rows, origin[2] + COLUMN + gl.arange(0, WIDTH, gl.SliceLayout(0, BY_ROW)), C)
         gl.store(pointers, strip.load(BY_ROW), inside)
@@ -188,10 +148,7 @@ def _consume(
         biases = opened(bias, bias_view, item, 1)
         # Fetched now, a value or two for each lane, so that the epilogue does not wait for memory.
         bias_row = row_of(biases, origin[2] + gl.arange(0, TILE[1], BY_LANE), EPILOGUE)
-        if words_of(ring[0].dtype) == 2:
-            total, cursor = _multiply_float64(ring, (stage, phase), (first, last), TILE, WHICH)
-        else:
-            total, cursor = _multiply(ring, (stage, phase), (first, last), TILE, WHICH)
+        total, cursor = _multiply(ring, (stage, phase), (first, last), TILE, WHICH)
         stage, phase = cursor
         rows = origin[1] + gl.arange(0, TILE[0], gl.SliceLayout(1, total.type.layout))
         columns = origin[2] + gl.arange(0, TILE[1], gl.SliceLayout(0, total.type.layout))
@@ -222,7 +179,7 @@ def _consume(
 def _staging(c: gl.tensor, BLOCK_N: gl.constexpr) -> gl.tuple:
     """Two buffers where there are two strips, so that one fills while TMA drains the other."""
     buffers: gl.tuple = (gl.allocate_shared_memory(c.dtype, c.block_type.shape, c.layout),)
-    if c.block_type.shape[2] < words_of(c.dtype) * BLOCK_N:
+    if c.block_type.shape[2] < BLOCK_N:
         buffers += (gl.allocate_shared_memory(c.dtype, c.block_type.shape, c.layout),)
     return buffers
 

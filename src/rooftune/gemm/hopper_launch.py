@@ -2,12 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-import torch
-
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Tiles, bind
 from rooftune.core.space import Config
-from rooftune.core.views import Shape
 from rooftune.gemm.arguments import shared_constants, shared_leading
 from rooftune.gemm.hopper import hopper_matmul
 from rooftune.gemm.problem import Operand, Problem
@@ -16,21 +13,13 @@ from rooftune.gemm.space import hopper_consumers, schedule, store_columns, table
 _MOST_PLACES = (1 << 30) - 2
 
 
-def _in_words(dtype: torch.dtype, shape: Shape, strides: Shape, block: Shape) -> Tiles:
-    """From 3.7, Triton has no descriptors of 64-bit types, so TMA sees a float64 as two int32."""
-    if dtype != torch.float64:
-        return Tiles(dtype, shape, strides, block)
-    shape, block = ((*sides[:2], 2 * sides[2]) for sides in (shape, block))
-    return Tiles(torch.int32, shape, (2 * strides[0], 2 * strides[1], 1), block)
-
-
 def _tiles(problem: Problem, x: Operand, block: tuple[int, int], is_output: bool = False) -> Tiles:
     stored, halves = x.stored, 1 if is_output else 1 + problem.halved
     row_stride = stored.row_stride if stored.rows > 1 else -(-stored.columns // 8) * 8
     step = x.batch_strides[0] or (x.plane if halves == 2 else row_stride)
     shape = ((problem.batches if x.batch_strides[0] else 1) * halves, stored.rows, stored.columns)
     dtype = problem.out_dtype if is_output else problem.operand_dtype
-    return _in_words(dtype, shape, (step, row_stride, 1), (1, *(block[::-1] if x.column_major else block)))
+    return Tiles(dtype, shape, (step, row_stride, 1), (1, *(block[::-1] if x.column_major else block)))
 
 
 def _descriptors(problem: Problem, config: Config) -> list[Tiles]:
@@ -42,7 +31,7 @@ def _descriptors(problem: Problem, config: Config) -> list[Tiles]:
         # An output that TMA cannot write still lends its strips' shape and layout to a descriptor, which is never used.
         _tiles(problem, problem.c, strip, True)
         if tma_can_store(problem)
-        else _in_words(problem.out_dtype, (1, 1, 8), (8, 8, 1), (1, *strip)),
+        else Tiles(problem.out_dtype, (1, 1, 8), (8, 8, 1), (1, *strip)),
     ]
 
 

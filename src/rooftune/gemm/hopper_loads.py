@@ -15,12 +15,6 @@ from rooftune.gemm.tiling import tile_position
 tma_load, _ = toolchain.gluon_copies()
 
 
-@gluon.constexpr_function
-def words_of(dtype: gl.dtype) -> int:
-    """How many elements of a descriptor make one number. A float64 is described as two int32."""
-    return 2 if dtype == gl.int32 else 1
-
-
 @gluon.jit
 def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr) -> gl.tuple:
     wrapped = stage == STAGES - 1
@@ -98,16 +92,14 @@ def _load_stage(
     a_place, b_place, row, column = position
     CONSUMERS: gl.constexpr = TILE[3]
     HALVES: gl.constexpr = TILE[4]
-    W: gl.constexpr = words_of(a.dtype)
     k, n = step * TILE[2], column * TILE[1]
-    mbarrier.expect(arrival, HALVES * (CONSUMERS * TILE[0] + TILE[1]) * TILE[2] * (8 if W == 2 else 2))
+    mbarrier.expect(arrival, HALVES * (CONSUMERS * TILE[0] + TILE[1]) * TILE[2] * 2)
     for half in gl.static_range(HALVES):
         slot, a_item, b_item = stage * HALVES + half, a_place * HALVES + half, b_place * HALVES + half
         for i in gl.static_range(CONSUMERS):
             m = (row * CONSUMERS + i) * TILE[0]
-            corner = [a_item, k, W * m] if TILE[5] else [a_item, m, W * k]
-            tma_load(a, corner, arrival, ring[0].index(slot * CONSUMERS + i))
-        tma_load(b, [b_item, n, W * k] if TILE[6] else [b_item, k, W * n], arrival, ring[1].index(slot))
+            tma_load(a, [a_item, k, m] if TILE[5] else [a_item, m, k], arrival, ring[0].index(slot * CONSUMERS + i))
+        tma_load(b, [b_item, n, k] if TILE[6] else [b_item, k, n], arrival, ring[1].index(slot))
 
 
 @gluon.jit

@@ -14,7 +14,6 @@ from rooftune.gemm.problem import Operand, Problem, form_of
 from rooftune.gemm.space import (
     Schedule,
     Values,
-    accumulator_words,
     gpu_for,
     in_float64,
     is_misaligned,
@@ -29,47 +28,47 @@ from rooftune.gemm.space import (
 Terms = dict[str, float]
 
 WEIGHTS: dict[str, tuple[float, ...]] = {
-    "launch": (1.71, 1.05, 1.7, 1, 1, 2.48),
-    "waves": (0.167, 0.00108, 0.00696, 0.0362, 0.00386, 0.224),
-    "set-ups": (0.167, 0.129, 0.0731, 0.0779, 0.00151, 0.224),
-    "stores": (0.377, 0.208, 0.0617, 0.0969, 27.9, 0.135),
-    "narrow stores": (0.663, 0.152, 0.0319, 0.786, 0.407, 0.663),
-    "first loads": (0.0428, 0.569, 0.599, 0.808, 0.00539, 0.0311),
-    "spills": (0, 0.693, 1.97, 0, 0, 0),
-    "rows to store": (0.265, 0.00134, 0.768, 0.0312, 0.00887, 0.101),
-    "split": (2.11, 0.911, 1.32, 1.71, 0.939, 1.7),
-    "parts that share an SM": (0, 0.198, 0.282, 0.0533, 0.217, 0),
-    "uneven slices": (0, 0.0182, 0.0248, 0.214, 0.0142, 0),
-    "parts to sum": (0.334, 0.972, 1.28, 1.4, 30.4, 0.769),
-    "partial tiles": (0.223, 0.23, 0.00253, 0.0709, 8.51, 0.382),
-    "steps out of phase": (0.438, 0, 0, 0, 0, 0.438),
-    "copies": (0.781, 0.781, 0.781, 0.781, 0.781, 0.781),
-    "copied": (0.552, 0, 0, 0, 0, 0.552),
-    "halved": (0.587, 0.587, 0.587, 0.587, 0.587, 0.587),
-    "long lines to halve": (2.27, 2.27, 2.27, 2.27, 2.27, 2.27),
-    "tiles to unscale": (1.85, 1.85, 1.85, 1.85, 1.85, 1.85),
-    "products": (0.0714, 0.0017, 0.012, 0.145, 1.28, 4.11),
-    "small products": (0, 0.426, 0.0787, 0.062, 1.28, 0),
-    "operands to the cores": (4.04, 7.14, 5.47, 0.213, 21.9, 0.334),
-    "operands along K": (0.714, 1.95, 0.247, 100, 5.33, 1.76),
-    "narrow loads": (0, 0.0498, 0.552, 0.231, 0.862, 0),
-    "steps": (0.000478, 0.0811, 0.183, 0.00164, 0.00526, 0.000516),
-    "lines": (0.366, 0.263, 0.137, 0.528, 0.121, 0.29),
-    "lines astride sectors": (0.733, 0.0618, 0.228, 1.19, 0.259, 0.489),
-    "waits": (0.897, 0.275, 0.073, 0.168, 0.662, 0.651),
-    "steps in sequence": (0.00735, 0.0686, 0.044, 0.0421, 0.331, 0.385),
-    "lines between waits": (0.00449, 0.0335, 0.0129, 0.591, 0.0179, 0.00448),
-    "work between waits": (0.000812, 0.3, 6.98, 5.53, 80.8, 0.000819),
-    "waits for narrow loads": (0, 0.31, 0.0244, 0.207, 0.0103, 0),
-    "narrow loads between waits": (0, 0.708, 0.0546, 0.179, 0.0223, 0),
-    "power": (0.15, 0.15, 4.01, 2.61, 6.74, 2.89),
-    "L2 traffic": (0.66, 1.61, 0.00721, 2.54, 0.0908, 0.578),
-    "memory": (0.193, 0.19, 0.19, 0.3, 0.19, 0.257),
-    "results": (0.00921, 0.0754, 0.208, 0.6, 0.133, 0.0119),
-    "short runs": (0.255, 0.00241, 0.00206, 0.163, 0.000228, 0.0712),
+    "launch": (1.71, 1.05, 1.7, 1, 1),
+    "waves": (0.167, 0.00108, 0.00696, 0.0362, 0.00386),
+    "set-ups": (0.167, 0.129, 0.0731, 0.0779, 0.00151),
+    "stores": (0.377, 0.208, 0.0617, 0.0969, 27.9),
+    "narrow stores": (0.663, 0.152, 0.0319, 0.786, 0.407),
+    "first loads": (0.0428, 0.569, 0.599, 0.808, 0.00539),
+    "spills": (0, 0.693, 1.97, 0, 0),
+    "rows to store": (0.265, 0.00134, 0.768, 0.0312, 0.00887),
+    "split": (2.11, 0.911, 1.32, 1.71, 0.939),
+    "parts that share an SM": (0, 0.198, 0.282, 0.0533, 0.217),
+    "uneven slices": (0, 0.0182, 0.0248, 0.214, 0.0142),
+    "parts to sum": (0.334, 0.972, 1.28, 1.4, 30.4),
+    "partial tiles": (0.223, 0.23, 0.00253, 0.0709, 8.51),
+    "steps out of phase": (0.438, 0, 0, 0, 0),
+    "copies": (0.781, 0.781, 0.781, 0.781, 0.781),
+    "copied": (0.552, 0, 0, 0, 0),
+    "halved": (0.587, 0.587, 0.587, 0.587, 0.587),
+    "long lines to halve": (2.27, 2.27, 2.27, 2.27, 2.27),
+    "tiles to unscale": (1.85, 1.85, 1.85, 1.85, 1.85),
+    "products": (0.0714, 0.0017, 0.012, 0.145, 1.28),
+    "small products": (0, 0.426, 0.0787, 0.062, 1.28),
+    "operands to the cores": (4.04, 7.14, 5.47, 0.213, 21.9),
+    "operands along K": (0.714, 1.95, 0.247, 100, 5.33),
+    "narrow loads": (0, 0.0498, 0.552, 0.231, 0.862),
+    "steps": (0.000478, 0.0811, 0.183, 0.00164, 0.00526),
+    "lines": (0.366, 0.263, 0.137, 0.528, 0.121),
+    "lines astride sectors": (0.733, 0.0618, 0.228, 1.19, 0.259),
+    "waits": (0.897, 0.275, 0.073, 0.168, 0.662),
+    "steps in sequence": (0.00735, 0.0686, 0.044, 0.0421, 0.331),
+    "lines between waits": (0.00449, 0.0335, 0.0129, 0.591, 0.0179),
+    "work between waits": (0.000812, 0.3, 6.98, 5.53, 80.8),
+    "waits for narrow loads": (0, 0.31, 0.0244, 0.207, 0.0103),
+    "narrow loads between waits": (0, 0.708, 0.0546, 0.179, 0.0223),
+    "power": (0.15, 0.15, 4.01, 2.61, 6.74),
+    "L2 traffic": (0.66, 1.61, 0.00721, 2.54, 0.0908),
+    "memory": (0.193, 0.19, 0.19, 0.3, 0.19),
+    "results": (0.00921, 0.0754, 0.208, 0.6, 0.133),
+    "short runs": (0.255, 0.00241, 0.00206, 0.163, 0.000228),
 }
 """Microseconds per unit of each term: in the Hopper kernel, and in the portable one on half-precision tensor cores,
-on float64 ones, in plain float32, and with a tile of one row or column. Last, in the Hopper kernel in float64."""
+on float64 ones, in plain float32, and with a tile of one row or column."""
 
 
 class Loads(NamedTuple):
@@ -104,10 +103,8 @@ def _loads(x: Operand, side: int, depth: int, size: int, hopper: bool) -> Loads:
 
 
 def _kind(config: Values, problem: Problem) -> int:
-    if config["method"] == "hopper":
-        return 5 * in_float64(config, problem)
-    if is_vector(config):
-        return 4
+    if config["method"] == "hopper" or is_vector(config):
+        return 4 * is_vector(config)
     on_half_cores = problem.dtype.itemsize == 2 or config["operands"] == "halves" or problem.precision == "tf32"
     return 1 if on_half_cores else 2 if in_float64(config, problem) else 3
 
@@ -131,9 +128,10 @@ def _share(config: Values, problem: Problem, plan: Schedule, narrow_loads: float
         whole, shared = -(-plan.whole // gpu.sms), (plan.tiles - plan.whole) / max(plan.sharers, 1) * plan.steps
         turns, steps = whole + (plan.sharers > 0), whole * plan.steps + math.ceil(shared)
         return Share(turns, turns, steps, steps, shared)
+    cells = config["block_m"] * config["block_n"] * (config["block_k"] if is_vector(config) else 1)
     threads = 32 * portable_warps(config, problem)
     # A narrow load holds its value and its address.
-    registers = 64 + (accumulator_words(config, problem) + 3 * narrow_loads) / threads
+    registers = 64 + (cells * (1 + in_float64(config, problem)) + 3 * narrow_loads) / threads
     resident = max(1, min(gpu.shared_bytes // shared_bytes(config, problem), int(65536 / threads / registers)))
     turns, each = -(-plan.programs // gpu.sms), -(-plan.steps // plan.parts)
     waves = -(-turns // resident)
@@ -156,7 +154,7 @@ def _copying(config: Values, problem: Problem) -> Terms:
 
 def _cost_of_a_product(config: Values, problem: Problem) -> int:
     """Against the usual one on the same cores. Triton's smaller float64 instruction runs at half the rate on Hopper."""
-    if _kind(config, problem) == 2 and gpu_for(problem).hopper:
+    if in_float64(config, problem) and gpu_for(problem).hopper and not is_vector(config):
         return 16 // toolchain.FLOAT64_MMA_ROWS
     return 3 if config["operands"] == "halves" else 2 if problem.precision == "tf32" else 1
 

@@ -24,7 +24,6 @@ MOST_DEFAULT_PARTIAL_BYTES = 9 << 20
 _HOPPER = [(128, 256, 64), (192, 128, 64), (128, 128, 64), (64, 256, 64), (192, 64, 64), (128, 64, 128)]
 _HOPPER += [(64, 128, 128), (64, 64, 128), (64, 64, 64)]
 _HOPPER_HALVES = [(128, 128, 64), (64, 128, 64), (64, 64, 64)]
-_HOPPER_FLOAT64 = [(128, 64, 32), (128, 64, 16), (128, 32, 32), (64, 64, 32), (64, 32, 32)]
 _PORTABLE_HALF = [
     (128, 256, 32),
     (128, 128, 64),
@@ -46,10 +45,12 @@ def _ways(problem: Problem, asked: bool) -> list[tuple[str, str, list[tuple[int,
     """Each method with its kind of operands and the tiles that are worth a look, or that may be `asked` for."""
     if problem.dtype.itemsize == 2:
         operands = "in place" if tma_can_load(problem) else "realigned"
-        return [("hopper", operands, _HOPPER), ("portable", "in place", _PORTABLE_HALF + _VECTORS)]
+        return [
+            ("hopper", operands, _HOPPER),
+            ("portable", "in place", _PORTABLE_HALF + _VECTORS),
+        ]
     return [
         ("hopper", "halves", _HOPPER_HALVES),
-        ("hopper", "in place", _HOPPER_FLOAT64 * (problem.dtype.itemsize == 8)),
         ("portable", "halves", _PORTABLE_HALVES * (not gpu_for(problem).hopper or asked)),
         ("portable", "widened", _PORTABLE_WIDE * gpu_for(problem).fast_float64),
         ("portable", "in place", _PORTABLE_WIDE + _PORTABLE_FLOAT32 * (problem.dtype.itemsize == 4) + _VECTORS),

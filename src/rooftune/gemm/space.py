@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from rooftune.core import toolchain
 from rooftune.core.gpu import H100, Gpu
 from rooftune.core.workspace import COUNTER_BYTES
 from rooftune.gemm.problem import Operand, Problem
@@ -104,7 +105,7 @@ def hopper_consumers(config: Values) -> int:
 
 def store_columns(config: Values, problem: Problem) -> int:
     """The Hopper kernel writes in strips of 128 bytes, one period of the swizzle, where the ring leaves room."""
-    return min(config["block_n"], (64 if config["block_m"] == 256 else 128) // problem.out_dtype.itemsize)
+    return (64 if config["block_m"] == 256 else 128) // problem.out_dtype.itemsize
 
 
 def slice_of(config: Values, problem: Problem) -> tuple[int, int, int] | None:
@@ -119,13 +120,15 @@ def slice_of(config: Values, problem: Problem) -> tuple[int, int, int] | None:
     return parts, max(1, size // config["block_n"]), min(size, config["block_n"])
 
 
-def accumulator_words(config: Values, problem: Problem) -> int:
-    cells = config["block_m"] * config["block_n"] * (config["block_k"] if is_vector(config) else 1)
-    return cells * (3 if config["operands"] == "halves" else 1 + in_float64(config, problem))
+def _accumulator_words(config: Values, problem: Problem) -> int:
+    copies = {"halves": 3, "widened": 2}.get(config["operands"], problem.accumulator.itemsize // 4)
+    if is_vector(config):
+        return config["block_m"] * config["block_n"] * config["block_k"] * copies
+    return config["block_m"] * config["block_n"] * copies
 
 
 def portable_warps(config: Values, problem: Problem) -> int:
-    return 8 if accumulator_words(config, problem) >= 128 * 128 * (1 + in_float64(config, problem)) else 4
+    return 8 if _accumulator_words(config, problem) >= 128 * 128 * (1 + in_float64(config, problem)) else 4
 
 
 def shared_bytes(config: Values, problem: Problem) -> int:
@@ -138,9 +141,8 @@ def shared_bytes(config: Values, problem: Problem) -> int:
 
 def tma_can_load(problem: Problem) -> bool:
     operands = problem.a, problem.b
-    size = problem.operand_dtype.itemsize
     return (
-        all(x.vector(size) * size == 16 and (x.stored.rows == 1 or x.stored.row_stride > 0) for x in operands)
+        all(x.vector(2) == 8 and (x.stored.rows == 1 or x.stored.row_stride > 0) for x in operands)
         and len(problem.batch) == 1
         and all(0 < size < 1 << 30 for size in (problem.batches, problem.m, problem.n, problem.k))
     )
@@ -176,13 +178,11 @@ def _when(name: str, value: Any, test: Test) -> Test:
 
 
 def _fits_in_registers(config: Values, problem: Problem) -> bool:
-    words, halved = accumulator_words(config, problem), config["operands"] == "halves"
+    words, halved = _accumulator_words(config, problem), config["operands"] == "halves"
     if halved and max(config["block_m"], config["block_n"]) > 128:
         return False
     if config["method"] == "hopper":
         consumers = hopper_consumers(config)
-        if problem.dtype == torch.float64:  # whose operands pass through registers too
-            return words // (128 * consumers) <= 64 and config["block_k"] <= 32 and config["block_m"] <= 128
         return words // (128 * consumers) <= (96 if consumers == 3 else 192 if halved else 128)
     if is_vector(config):
         return words <= 64 * 128
@@ -201,8 +201,9 @@ def _on_half_cores(config: Values, problem: Problem) -> bool:
 
 CONSTRAINTS: dict[str, Test] = {
     "the hopper method needs a Hopper GPU": _when("method", "hopper", lambda _, problem: gpu_for(problem).hopper),
-    "the hopper method takes float32 only as halves": _when(
-        "method", "hopper", lambda config, problem: problem.dtype != torch.float32 or config["operands"] == "halves"
+    "the hopper method takes float16 and bfloat16, or float32 as halves": _when("method", "hopper", _on_half_cores),
+    "from Triton 3.7 the hopper method cannot write float64": _when(
+        "method", "hopper", lambda _, problem: toolchain.FLOAT64_DESCRIPTORS or problem.out_dtype != torch.float64
     ),
     f"halves are for float32 at the default precision, and keep its accuracy from K = {LEAST_K_FOR_HALVES} on": _when(
         "operands",
@@ -223,7 +224,7 @@ CONSTRAINTS: dict[str, Test] = {
         "operands", "realigned", lambda _, p: p.dtype.itemsize == 2 and (is_misaligned(p.a) or is_misaligned(p.b))
     ),
     "a copy of the operands needs one batch stride, and sizes from 1 to 2^30": lambda config, problem: (
-        config["operands"] not in ("realigned", "halves")
+        config["operands"] in ("in place", "widened")
         or (
             len(problem.batch) == 1 and all(0 < n < 1 << 30 for n in (problem.batches, problem.m, problem.n, problem.k))
         )
@@ -231,13 +232,8 @@ CONSTRAINTS: dict[str, Test] = {
     "halves stay accurate for 64 terms in the tensor cores": _when(
         "operands", "halves", lambda config, _: config["block_k"] <= 64
     ),
-    "a consumer takes 64 rows or more, and the swizzle 128 bytes along each other side": _when(
-        "method",
-        "hopper",
-        lambda config, problem: (
-            config["block_m"] >= 64
-            and min(config["block_n"], config["block_k"]) * (8 if problem.dtype == torch.float64 else 2) >= 128
-        ),
+    "wgmma works on 64 rows, and the 128-byte swizzle on 64 columns and a depth of 64": _when(
+        "method", "hopper", lambda config, _: min(config["block_m"], config["block_n"], config["block_k"]) >= 64
     ),
     "a consumer holds one stage while it reads the next, so two would leave none to load": _when(
         "method", "hopper", lambda config, _: config["stages"] >= 3
