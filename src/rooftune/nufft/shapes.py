@@ -16,7 +16,7 @@ def _batch_axes(shape: Sequence[int], item: Shape, planned: int) -> Shape:
         return batch
     if math.prod(shape) != planned * math.prod(item):
         raise TypeError(f"data must have shape {item}, with any batch axes in front; got {tuple(shape)}")
-    return batch if math.prod(batch) == planned else (planned,) * (planned != 1)
+    return batch if math.prod(batch) == planned else () if planned == 1 else (planned,)
 
 
 def check_sets(sets: int, data: torch.Tensor, out: torch.Tensor | None) -> None:
@@ -43,7 +43,7 @@ def batch_and_shape(
     if sets:
         check_sets(sets, data, out)
     batch = _batch_axes(data.shape[1:] if sets else data.shape, item, problem.transforms)
-    shape = (*[sets] * (sets > 0), *batch, *result)
+    shape = (sets, *batch, *result) if sets else (*batch, *result)
     if out is not None and out.shape != shape:
         raise TypeError(f"out must have shape {shape}; got {tuple(out.shape)}")
     return batch, shape
