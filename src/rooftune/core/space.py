@@ -53,6 +53,11 @@ def _frozen(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and not isinstance(value, type) else value
 
 
+def first_refusal(constraints: Mapping[str, Callable[..., Any]], config: Mapping[str, Any], problem: Any) -> int | None:
+    """The place of the first constraint that a config fails. A default rule reports the furthest that any reached."""
+    return next((place for place, test in enumerate(constraints.values()) if not test(config, problem)), None)
+
+
 class Space:
     """Every combination of some parameters' values, less those that a constraint refuses.
 

@@ -54,12 +54,11 @@ def _fake(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any, *rest: Any)
     return a.new_empty(torch.matmul(a, b).shape, dtype=out_dtype or a.dtype)
 
 
-def _operands_gradients(ctx: Any, gradient: Tensor, a: Tensor, b: Tensor, traced: bool) -> list[Tensor | None]:
+def _operands_gradients(ctx: Any, gradient: Tensor, a: Tensor, b: Tensor, multiply: Callable) -> list[Tensor | None]:
     """In a way that autograd and the compiler can follow."""
     _, alpha, precision = ctx.facts
     # The gradient of a wider result may be beyond float16's range.
     working = torch.float32 if a.dtype == torch.float16 and gradient.dtype != a.dtype else a.dtype
-    multiply = torch.ops.rooftune.matmul if traced else _run
     return [
         found and found.finish(multiply(found.x, found.y, None, None, None, alpha, precision, None))
         for found in gradients.factors(gradient.to(working), a.to(working), b.to(working), ctx.needs_input_grad)
@@ -78,14 +77,14 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> tuple:
         (gradient,), (a, b, bias), (activation, alpha, precision) = incoming, ctx.saved_tensors, ctx.facts
         traced, wanted = is_traced(gradient), ctx.needs_input_grad
-        if activation and (found := find(activation)):
-            multiply = torch.ops.rooftune.matmul if traced else _run
+        multiply = torch.ops.rooftune.matmul if traced else _run
+        if found := find(activation):
             before = multiply(a, b, bias, gradient.dtype, None, alpha, precision, None)
             (gradient,) = torch.func.vjp(found.in_pytorch, before)[1](gradient)
         for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if wanted[2] else None
         followed = traced or torch.is_grad_enabled() or forward_ad._current_level >= 0
         both = None if followed else gradients.directly(gradient, a, b, wanted, float(alpha), precision)
-        return *(both or _operands_gradients(ctx, gradient, a, b, traced)), for_bias, None
+        return *(both or _operands_gradients(ctx, gradient, a, b, multiply)), for_bias, None
 
 
 _apply = super(torch.autograd.Function, _Product).apply

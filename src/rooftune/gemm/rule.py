@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from rooftune.core.space import ConfigError
+from rooftune.core.space import ConfigError, first_refusal
 from rooftune.gemm.model import microseconds
 from rooftune.gemm.problem import Problem
 from rooftune.gemm.space import (
@@ -76,10 +76,6 @@ def _tiles(problem: Problem, given: Values) -> Iterator[dict[str, Any]]:
                 yield config
 
 
-def _first_refusal(config: Values, problem: Problem) -> int | None:
-    return next((place for place, test in enumerate(CONSTRAINTS.values()) if not test(config, problem)), None)
-
-
 def _splits(config: dict[str, Any], problem: Problem, splits: list[int]) -> Iterator[tuple[float, dict[str, Any]]]:
     """The config and ever finer splits of it, with their modelled times, until they have stopped paying."""
     least, worse = microseconds(config, problem), 0
@@ -99,12 +95,12 @@ def _best(problem: Problem, items: tuple[tuple[str, Any], ...]) -> dict[str, Any
     given, furthest = dict(items), 0
     timed: list[tuple[float, dict[str, Any]]] = []
     for config in _tiles(problem, given):
-        refusal = _first_refusal(config, problem)
+        refusal = first_refusal(CONSTRAINTS, config, problem)
         if refusal is None:
             timed += _splits(config, problem, [] if "split" in given else SPACE["split"][1:])
         furthest = max(furthest, refusal or 0)
     for _, config in sorted(timed, key=lambda pair: pair[0]):
-        if _first_refusal(config, problem) is None:
+        if first_refusal(CONSTRAINTS, config, problem) is None:
             return config
     raise ConfigError(f"no config with {given} is valid for this problem: {list(CONSTRAINTS)[furthest]}")
 
@@ -130,6 +126,6 @@ def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:
     """The best config among those that have the `given` values."""
     if not given:
         config = _best(_stand_in(problem), ())
-        if _first_refusal(config, problem) is None:
+        if first_refusal(CONSTRAINTS, config, problem) is None:
             return dict(config)
     return dict(_best(problem, tuple((given or {}).items())))

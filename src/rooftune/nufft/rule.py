@@ -12,7 +12,7 @@ from typing import Any
 
 from rooftune.core.gpu import H100, Gpu
 from rooftune.core.keys import bucket
-from rooftune.core.space import ConfigError
+from rooftune.core.space import ConfigError, first_refusal
 from rooftune.nufft.problem import Grid, Problem, grids, held_cells
 from rooftune.nufft.space import (
     CONSTRAINTS,
@@ -135,20 +135,16 @@ def _step_factor(config: Values) -> float:
     return 0.9
 
 
-def _first_refusal(config: Values, problem: Problem) -> int | None:
-    return next((place for place, test in enumerate(CONSTRAINTS.values()) if not test(config, problem)), None)
-
-
 @functools.lru_cache(maxsize=1024)
 def _best(problem: Problem, given: tuple[tuple[str, Any], ...]) -> dict[str, Any]:
     gpu, furthest = problem.gpu or H100, 0
     configs = [config | dict(given) for config in _candidates(problem, gpu, bool(given))]
     if given:  # the model takes the parameters to suit each other
-        refusals = [_first_refusal(config, problem) for config in configs]
+        refusals = [first_refusal(CONSTRAINTS, config, problem) for config in configs]
         furthest = max(filter(None, refusals), default=0)
         configs = [config for config, refusal in zip(configs, refusals, strict=True) if refusal is None]
     for config in sorted(configs, key=lambda config: modelled_time(problem, config, gpu) * _step_factor(config)):
-        if _first_refusal(config, problem) is None:
+        if first_refusal(CONSTRAINTS, config, problem) is None:
             return config
     raise ConfigError(f"no config with {dict(given)} is valid for this problem: {list(CONSTRAINTS)[furthest]}")
 
@@ -158,6 +154,6 @@ def default(problem: Problem, given: Values | None = None) -> dict[str, Any]:
     rounded = problem._replace(points=bucket(problem.points, 4), targets=bucket(problem.targets, 4), sign=1)
     if not given and 32 < math.prod(problem.modes) <= _FEW_MODES:
         config = _best(rounded._replace(modes=tuple(bucket(size, 4) for size in problem.modes)), ())
-        if _first_refusal(config, problem) is None:
+        if first_refusal(CONSTRAINTS, config, problem) is None:
             return dict(config)
     return dict(_best(rounded, tuple((given or {}).items())))
