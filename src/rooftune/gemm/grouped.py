@@ -17,7 +17,7 @@ from rooftune.core.keys import bucket
 from rooftune.core.launch import Launch
 from rooftune.core.op import Op
 from rooftune.core.space import Config
-from rooftune.core.views import is_lazy
+from rooftune.core.views import is_lazy, materialised
 from rooftune.gemm import grouped_batch, grouped_cases
 from rooftune.gemm.api import matmul
 from rooftune.gemm.problem import DTYPES, Operand, tolerance
@@ -86,6 +86,8 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
             raise ValueError("each item of a and b must be a matrix")
         return [matmul(x, y) for x, y in zip(a, b, strict=True)]
     addresses = [x.data_ptr() for x in both]
+    if 0 in addresses and any(map(is_lazy, both)):  # zeros with no memory, which are slow to look for in each matrix
+        return grouped_matmul(list(map(materialised, a)), list(map(materialised, b)), config=config)
     layouts = [(x.shape, x.stride(), x.dtype, x.device) for x in both]
     key = config is None or repr(config), *layouts, *[address & 15 for address in addresses]
     plan = _plans.get(key)
@@ -130,7 +132,7 @@ def _needs_matmul(tensors: list[Tensor]) -> bool:
     tracking = torch.is_grad_enabled()
     autocast = torch.is_autocast_enabled("cuda" if tensors[0].is_cuda else "cpu")
     return (
-        autocast or forward_ad._current_level >= 0 or any(is_lazy(x) or (tracking and x.requires_grad) for x in tensors)
+        autocast or forward_ad._current_level >= 0 or any(x.is_neg() or (tracking and x.requires_grad) for x in tensors)
     )
 
 
