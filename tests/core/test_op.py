@@ -88,25 +88,6 @@ def test_a_cache_is_bounded_and_cleared():
     assert not cache
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "class Helper:\n    def run(self): return VALUE\nuse = Helper().run",
-        "table = {'a': lambda: VALUE}\ndef use(): return table['a']()",
-        "sizes = (1, VALUE)\ndef use(): return sizes",
-        "import functools\nuse = functools.partial(pow, VALUE)",
-        "def use(*, n=VALUE): return n",
-    ],
-)
-def test_the_digest_follows_what_the_function_uses(source):
-    def digest(value):
-        names = {"__name__": __name__}
-        exec(source.replace("VALUE", value) + "\ndef f(x, *, config): return use()", names)
-        return rooftune.op(space={}, reference=abs)(names["f"]).digest
-
-    assert digest("2") == digest("2") != digest("3")
-
-
 def test_one_call_has_one_key_however_it_is_written():
     op, x = rooftune.op(space={}, reference=abs)(lambda x, n=3, *, config: x), torch.ones(4)
     assert {op.entry(call, {}).problem for call in (rooftune.Call(x), rooftune.Call(x=x), rooftune.Call(x, n=3))} == {

@@ -59,6 +59,13 @@ def test_an_entry_is_not_trusted_after_a_change():
         assert declare(scale=10)(X) == 10
 
 
+def test_an_entry_written_with_the_true_size_is_named():
+    op = declare()
+    store.save(entry_for(op, problem="float32[1000]"))
+    with pytest.warns(UserWarning, match=r"name the problem float32\[1024\]"):
+        assert op(torch.ones(1000)) == 1
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_loads(encoding):
     op = declare()

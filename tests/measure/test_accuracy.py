@@ -1,3 +1,4 @@
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
@@ -6,7 +7,8 @@ import torch
 
 import rooftune
 from rooftune import Call, Expected
-from rooftune.measure.accuracy import Judge, compare
+from rooftune.measure.accuracy import Judge
+from rooftune.measure.comparison import compare
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import Fences, poisoned_allocations, private_copy
 
@@ -124,7 +126,7 @@ def test_a_config_cannot_narrow_the_output_or_leave_booleans_unwritten():
 
 
 def test_arrays_hidden_in_an_object_are_refused():
-    with pytest.raises(TypeError, match="SimpleNamespace holds arrays"):
+    with pytest.raises(ValueError, match="SimpleNamespace holds arrays"):
         verdict(lambda s, *, config: s.x, lambda s: s.x, SimpleNamespace(x=torch.ones(3)))
 
 
@@ -139,3 +141,108 @@ def test_fences_let_go_of_dropped_temporaries_and_remember_their_damage(monkeypa
         torch.empty(300)
     assert fences.blocks[0].untyped_storage().data_ptr() == kept.untyped_storage().data_ptr()
     assert not fences.intact()
+
+
+def test_a_narrower_output_than_any_argument_must_be_meant():
+    x = torch.randn(1000)
+
+    def narrow(x, *more, config):
+        return (2 * x).bfloat16()
+
+    assert "It is bfloat16" in verdict(narrow, lambda x: 2 * x, x).fault
+    assert verdict(narrow, lambda x: (2 * x).bfloat16(), x).fault is None
+    assert verdict(narrow, lambda x, dtype: 2 * x, x, torch.bfloat16).fault is None
+    assert verdict(narrow, lambda x: 2 * x, x, tolerance=0.01).fault is None
+    assert verdict(narrow, lambda x: 2 * x.double(), torch.arange(999)).fault is None
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("rounds", [False, True])
+def test_float8_may_be_off_by_one_rounding(dtype, rounds):
+    x = torch.randn(1000)
+    expected = Expected(x.to(dtype) if rounds else x)
+    assert compare(x.to(dtype), expected, None).fault is None
+    assert compare((1.2 * x).to(dtype), expected, None).fault
+
+
+def test_integers_are_exact_whatever_their_types_unless_the_reference_gives_floats():
+    total = torch.tensor(10**10)
+    assert compare(total.int().reshape(1), Expected(total), None).fault
+    assert compare(torch.arange(4).to(torch.uint32), Expected(torch.arange(4)), None).fault is None
+    result, nearly = torch.arange(100, dtype=torch.int8), torch.arange(100).clamp(min=1)
+    assert "only where the reference gives floats" in compare(result, Expected(nearly), 0.01).fault
+    assert compare(result, Expected(nearly.double()), 0.01).fault is None
+    assert compare(result, Expected(nearly.double()), None).fault
+
+
+@dataclass
+class Statistics:
+    mean: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "fault"),
+    [
+        (lambda x: (x, Statistics(x * 0)), lambda x: (x, Statistics(x)), "output 2 is off"),
+        (lambda x: {"hi": x.min(), "lo": x.max()}, lambda x: {"a": x.min(), "b": x.max()}, "the keys"),
+        (lambda x: (None, x), lambda x: (x, None), "in the places"),
+        (lambda x: (x, None), lambda x: x, None),
+        (lambda x: Statistics(x), lambda x: [x], None),
+    ],
+)
+def test_every_part_of_a_nested_result_is_compared(ours, theirs, fault):
+    found = verdict(lambda x, *, config: ours(x), theirs, torch.randn(9)).fault
+    assert fault in found if fault else found is None
+
+
+def test_a_reference_may_use_autograd():
+    def reference(x):
+        return torch.autograd.grad(x.requires_grad_().tanh().sum(), x)
+
+    with torch.no_grad():
+        assert verdict(lambda x, *, config: 1 - x.tanh() ** 2, reference, torch.randn(9)).fault is None
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "right"),
+    [
+        (lambda x, out: (out.copy_(x), x.sum()), lambda x, out: (x, x.sum()), True),
+        (lambda x, out: (out.copy_(x), x.sum()), lambda x, out: (out.copy_(x), x.sum())[1], True),
+        (lambda x, out: out.copy_(x).view(2, 5), lambda x, out: x, True),
+        (lambda x, out: out.clamp_(-9, 9).norm(), lambda x, out: out.clamp_(-9, 9).norm(), True),
+        (lambda x, out: x + 0, lambda x, out: x, False),
+        (lambda x, out: (out, x.sum()), lambda x, out: (x, x.sum()), False),
+    ],
+)
+def test_ways_to_return_a_written_argument(ours, theirs, right):
+    found = verdict(lambda x, out, *, config: ours(x, out), theirs, *torch.randn(2, 10), mutates="out")
+    assert (found.fault is None) == right
+
+
+def test_writes_past_zeros_and_between_the_rows_of_a_view_are_caught():
+    def past_the_end(x, *, config):
+        out = torch.zeros_like(x)
+        out.as_strided((11,), (1,)).fill_(1)
+        return out
+
+    def between_rows(out, columns, *, config):
+        out.as_strided((3, columns), (8, 1)).fill_(1)
+        out.fill_(1)
+
+    assert "outside" in verdict(past_the_end, torch.ones_like, torch.randn(10)).fault
+    assert verdict(lambda x, *, config: x.new_full((3,), 7) + torch.ones(3), lambda x: x + 8, torch.zeros(3)).error == 0
+    view = torch.zeros(4, 8)[:, :5]
+    faults = [verdict(between_rows, lambda out, n: out.fill_(1), view, n, mutates="out").fault for n in (5, 6)]
+    assert faults == [None, "it wrote outside an array"]
+
+
+def test_a_config_cannot_live_off_what_another_left_in_the_ops_own_memory():
+    scratch = torch.zeros(100)
+
+    @rooftune.op(space={"filled": [100, 50]}, reference=lambda x: x * x + 1)
+    def op(x, *, config):
+        scratch[: config["filled"]] = x[: config["filled"]] ** 2
+        return scratch + 1
+
+    judge = Judge(op, call := Call(torch.randn(100)))
+    assert [bool(judge(Contender.of_op(op, call, op.space[n])).fault) for n in (0, 1, 0)] == [False, True, False]

@@ -194,7 +194,7 @@ def test_a_notebooks_kernel_reaches_the_worker_with_its_source(tmp_path):
         cell = {cell!r}
         linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(keepends=True), "<cell 1>")
         exec(compile(cell, "<cell 1>", "exec"))
-        transport.send(add, rooftune.Call(torch.ones(300), torch.ones(300)), pathlib.Path("parcel"))
+        transport.send(add, {{"": rooftune.Call(torch.ones(300), torch.ones(300))}}, pathlib.Path("parcel"))
         """,
     )
     printed = run_script(
@@ -205,7 +205,8 @@ def test_a_notebooks_kernel_reaches_the_worker_with_its_source(tmp_path):
         from rooftune.core.gpu import H100
         from rooftune.search import compiling, transport
 
-        op, call = transport.receive(pathlib.Path("parcel"))
+        op, calls = transport.receive(pathlib.Path("parcel"))
+        call = calls[""]
         compilers = compiling.Compilers()
         with toolchain.record_launches(compile_for=H100) as launches, compilers.in_use():
             try:

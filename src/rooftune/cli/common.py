@@ -20,6 +20,15 @@ def writable(path: Path | None) -> Path | None:
     return path
 
 
+def _fit_for_results(path: Path | None) -> Path | None:
+    """If --json is taken for a flag, the file of ops lands here."""
+    if path is not None and path.suffix.lower() != ".json" and path.is_file():
+        with path.open("rb") as file:
+            if file.read(1) not in (b"", b"{"):
+                raise typer.BadParameter(f"this names the file to write, and would destroy {path}")
+    return writable(path)
+
+
 Targets = Annotated[
     list[str] | None,
     typer.Argument(
@@ -32,7 +41,7 @@ Sizes = Annotated[
 ]
 ConfigText = Annotated[str | None, typer.Option("--config", help="Use this config: a Python dict, whole or in part.")]
 JsonFile = Annotated[
-    Path | None, typer.Option("--json", help="Write the results here too.", dir_okay=False, callback=writable)
+    Path | None, typer.Option("--json", help="Write the results here too.", dir_okay=False, callback=_fit_for_results)
 ]
 
 

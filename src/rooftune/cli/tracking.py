@@ -65,9 +65,10 @@ def compare(
     json: JsonFile = None,
 ) -> None:
     """Say for each case whether B is faster than A, slower, the same or wrong, and what changed."""
-    if _is_record(before) != _is_record(after):
+    records = _is_record(before) and _is_record(after)  # a file may have the name of a branch
+    if not records and any(name.lower().endswith(".json") for name in (before, after)):
         raise UsageError("give two revisions or two records; `rooftune bench --json FILE` makes a record")
-    if _is_record(before):
+    if records:
         if targets or size or setup:
             raise UsageError("records are compared as they are; -k selects some of their cases")
         if json and json.resolve() in (Path(before).resolve(), Path(after).resolve()):

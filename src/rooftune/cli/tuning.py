@@ -1,9 +1,10 @@
 """`rooftune tune`, `rooftune explain` and `rooftune configs`."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -44,6 +45,14 @@ def _ship(op: Op, card: str, tuned: Tuned) -> None:
     store.write(path, kept)
 
 
+def _bucket(op: Op, case: Callable[[], Any]) -> str | None:
+    """None for a case that cannot be built here, which may not even have been asked for."""
+    try:
+        return op.entry(build(case), {}).problem
+    except (UsageError, torch.OutOfMemoryError):
+        return None
+
+
 def tune(
     targets: Targets = None,
     case: Patterns = None,
@@ -65,13 +74,17 @@ def tune(
     try:
         with Steps(sum(len(job.cases) for job in wanted)) as steps, new_worker() as worker, torch.no_grad():
             for _, op, cases in wanted:
+                declared = {} if op.folder else op.checks | op.cases | cases
+                buckets = {name: _bucket(op, make) for name, make in declared.items()}
                 for name, make in cases.items():
                     steps.begin(f"{op.name} {name}")
                     call = build(make)
-                    if (op.name, op.entry(call, {}).problem) in {(x.op, x.problem) for x in results}:
+                    problem = op.entry(call, {}).problem
+                    if (op.name, problem) in {(x.op, x.problem) for x in results}:
                         continue  # an earlier case speaks for this bucket
+                    others = {x: build(declared[x]) for x in declared if x != name and buckets[x] == problem}
                     try:
-                        results.append(tune_call(op, call, budget, worker, steps.advance))
+                        results.append(tune_call(op, call, budget, worker, steps.advance, others))
                     except TuningError as error:
                         failures.append(f"{op.name} {name} was not tuned: {error}")
                         continue
@@ -97,6 +110,8 @@ def explain(
                 show(results[-1], "")
     if json:
         record.write(json, "explain", record.here(results))
+    if any(found.fault for found in results):
+        raise typer.Exit(1)
 
 
 configs = typer.Typer(help="List, export and clear tuned configs.", no_args_is_help=True)

@@ -31,7 +31,7 @@ def _load_file(path: Path) -> list[Op]:
     sys.path[:] = dict.fromkeys([*standard, str(root), *sys.path, str(folder), str(Path.cwd())])
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UsageError(f"{path}: {type(error).__name__}: {error}") from error
     ops = list(dict.fromkeys(value for value in vars(module).values() if isinstance(value, Op)))
     if not ops:

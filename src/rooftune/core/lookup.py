@@ -61,6 +61,17 @@ def own_entries(wanted: store.Entry, digest: Callable[[], str]) -> Iterator[Foun
         yield Found(entry, path, f"frozen in {path}" if frozen else "tuned")
 
 
+def warn_if_unrounded(exact: store.Entry, wanted: store.Entry) -> None:
+    """An entry written by hand may have a problem's true sizes, and is then never found."""
+    path = frozen_file() or store.user_file()
+    if exact.problem != wanted.problem and (exact.op, exact.problem) in store.table(path):
+        warnings.warn(
+            f"{path}: the config for {exact.op} {exact.problem} is not used. Sizes are rounded up, "
+            f"so name the problem {wanted.problem}.",
+            stacklevel=2,
+        )
+
+
 def table_card(gpu: Gpu) -> str | None:
     """The card whose shipped table serves this one. A GH200 has the H200's memory."""
     if not gpu.hopper:

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from numbers import Real
 from pathlib import Path
 from random import Random
 from typing import Any, Literal, NamedTuple
@@ -14,8 +15,9 @@ from typing import Any, Literal, NamedTuple
 from rooftune.core import arrays, lookup, store, toolchain
 from rooftune.core.cache import Cache, clear_cache
 from rooftune.core.declaration import Call, Cost, Part, Peer
+from rooftune.core.digest import source_digest
 from rooftune.core.gpu import gpu_of
-from rooftune.core.keys import default_key, exact_signature, source_digest
+from rooftune.core.keys import default_key, exact_key, exact_signature
 from rooftune.core.space import Config, ConfigError, Space
 from rooftune.core.workspace import capture_id
 
@@ -111,6 +113,10 @@ class Op:
         for label, case in (self.cases | self.checks).items():
             if not callable(case):
                 raise TypeError(f"case {label!r} of {self.name} must be a function that returns the arguments")
+        if not (callable(self.tolerance) or isinstance(self.tolerance, Real | None)):
+            raise TypeError(f"tolerance is one number, the relative l2 error, or a function; got {self.tolerance!r}")
+        if self.clock not in ("device", "wall"):
+            raise ValueError(f'clock is "device" or "wall"; got {self.clock!r}')
         if isinstance(self.default, Mapping):
             self.space.config({**self.space[0], **self.default})
 
@@ -173,7 +179,7 @@ class Op:
         code = [value for values in self.space.parameters.values() for value in values]
         return source_digest(self.folder) if self.folder else source_digest(self.function, self.prepare, code)
 
-    def entry(self, call: Call, config: Mapping[str, Any]) -> store.Entry:
+    def entry(self, call: Call, config: Mapping[str, Any], key: Callable[..., Any] | None = None) -> store.Entry:
         """The entry that would hold this config for this call, on this card and toolchain."""
         gpu = gpu_of(arrays.device_of(call))
         described = self.describe(call)
@@ -181,7 +187,7 @@ class Op:
             bound = self.signature.bind_partial(*call.args, **call.kwargs)
             bound.apply_defaults()
             described = Call(*(value for name, value in bound.arguments.items() if name not in ("config", "prepared")))
-        problem = str(described.to(self.key))
+        problem = str(described.to(key or self.key))
         return store.Entry(self.name, problem, gpu.name if gpu else "CPU", dict(config), toolchain.VERSION)
 
     @property
@@ -199,6 +205,8 @@ class Op:
         if not choice and tune and not lookup.frozen_file() and not (gpu and capture_id(gpu.index)):
             tune(self, call)
             choice = self._first_valid(lookup.own_entries(wanted, lambda: self.digest), described)
+        if not choice and self.key is default_key:
+            lookup.warn_if_unrounded(self.entry(call, {}, exact_key), wanted)
         for path in self.shipped_files:
             choice = choice or self._first_valid(lookup.shipped_entries(path, wanted, gpu), described)
         return choice or Choice(self.default_config(described), "default rule")

@@ -139,6 +139,9 @@ class Space:
     def refusal(self, config: Config, /, *args: Any, **kwargs: Any) -> str | None:
         """The reason of the first constraint that this config fails on this problem, if it fails one."""
         for reason, test, takes_problem in self._constraints:
-            if not (test(config, *args, **kwargs) if takes_problem else test(config)):
-                return reason
+            try:
+                if not (test(config, *args, **kwargs) if takes_problem else test(config)):
+                    return reason
+            except Exception as error:
+                raise ConfigError(f"the constraint {reason!r} raised {type(error).__name__}: {error}") from error
         return None

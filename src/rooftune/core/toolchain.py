@@ -147,6 +147,15 @@ class Launched:
 class Launches(list[Launched]):
     attempted = False
     """Whether any kernel was launched, even one that then failed to compile."""
+    failure: Exception | None = None
+    """What the last launch that failed raised."""
+
+
+def beyond_the_interpreter(launches: Launches) -> str:
+    """What these kernels use that Triton's interpreter refuses or gets wrong."""
+    marks = {"bf16": "bfloat16 arithmetic", "extern_elementwise": "libdevice", "inline_asm": "inline assembly"}
+    code = "".join(launch.compiled.asm["ttir"] for launch in launches)
+    return " and ".join(name for mark, name in marks.items() if re.search(f"[<x.:_ ]{mark}[> ]", code))
 
 
 @dataclass(frozen=True)
@@ -208,7 +217,11 @@ def record_launches(compile_for: Gpu | None = None) -> Iterator[Launches]:
 
     def run_and_record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launches.attempted = True
-        compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
+        try:
+            compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
+        except Exception as error:
+            launches.failure = error
+            raise
         if not warmup:
             if callable(grid):
                 defaults = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}

@@ -1,23 +1,26 @@
-"""Is a result right? Each trial runs on private copies, into poisoned outputs, against the reference."""
+"""Is a call right? Each trial runs on private copies, into poisoned outputs, against the reference."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from numbers import Number
 from typing import Any
 
-import numpy as np
 import torch
 
-from rooftune.core.arrays import as_tensor, is_array
+from rooftune.core.arrays import as_tensor, dtype_name, is_array
 from rooftune.core.declaration import Call, Expected
 from rooftune.core.loading import UsageError
 from rooftune.core.op import Op
 from rooftune.core.views import overlaps
+from rooftune.measure.comparison import Verdict, compare, default_tolerance, is_inexact, same_values, tensor_of
 from rooftune.measure.contender import Contender
 from rooftune.measure.inputs import (
     Fences,
     arrays_in,
+    declared,
+    gaps_are_intact,
     poison,
     poisoned_allocations,
     private_copy,
@@ -25,75 +28,49 @@ from rooftune.measure.inputs import (
     widened,
 )
 
-OUTLIER = 16
-"""One element may be off by this many tolerances of its own size plus the typical element's."""
-
-DEFAULT_TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 1e-5, torch.float64: 1e-12}
-
-_CHUNK = 1 << 25
+Leaves = list[tuple[tuple[str, ...], Any]]
+"""A nest's values, each with the keys of the dicts that it lies in."""
 
 
-@dataclass(frozen=True)
-class Verdict:
-    error: float
-    """The l2 norm of the difference from the reference, over the reference's."""
-    fault: str | None = None
-    """What is wrong, if anything is."""
-
-
-def _tensor(value: Any) -> torch.Tensor:
-    return as_tensor(value if is_array(value) else np.array(value)).detach()
-
-
-def compare(result: torch.Tensor, expected: Expected, tolerance: float | None) -> Verdict:
-    """Judge one output: NaN and Inf in the reference's places, the whole within tolerance, and no outlier."""
-    wanted = _tensor(expected.values).to(result.device)
-    if expected.index is not None:
-        result = result.reshape(*wanted.shape[:-1], -1)[..., _tensor(expected.index).to(result.device)]
-    if result.shape != wanted.shape and not result.numel() == wanted.numel() == 1:
-        return Verdict(math.inf, f"has shape {tuple(result.shape)}, and the reference {tuple(wanted.shape)}")
-    if not (result.is_floating_point() or result.is_complex()):
-        wrong = int((result != wanted).sum())
-        return Verdict(wrong / max(1, result.numel()), f"has {wrong} wrong elements" if wrong else None)
-    facts = torch.finfo(result.dtype)
-    if tolerance is None:
-        tolerance = DEFAULT_TOLERANCES.get(result.real.dtype, 2 * facts.eps)
-    if result.element_size() == 1:  # float8 has little arithmetic of its own
-        result = result.float()
-    if result.numel() == 0:
-        return Verdict(0)
-
-    wide = torch.complex128 if result.is_complex() or wanted.is_complex() else torch.float64
-    pairs = list(zip(result.reshape(-1).split(_CHUNK), wanted.reshape(-1).split(_CHUNK), strict=True))
-    norm = math.hypot(*(float(torch.linalg.vector_norm(y.to(wide).nan_to_num(0, 0, 0))) for _, y in pairs))
-    norm = max(norm, expected.norm, facts.tiny * math.sqrt(result.numel()))
-    typical = norm / math.sqrt(result.numel())
-    difference, unfinished, outliers = 0.0, 0, 0
-    for x, y in pairs:
-        rounded = y.to(x.dtype) if x.is_complex() == y.is_complex() else y
-        agreed = ~x.isfinite() & ((x == rounded) | (x.isnan() & y.isnan()))
-        gap = (x.to(wide) - y.to(wide)).abs().masked_fill_(agreed, 0)
-        unfinished += int((~gap.isfinite()).sum())
-        outliers += int((gap > OUTLIER * tolerance * (y.abs() + typical)).sum())
-        difference = math.hypot(difference, float(torch.linalg.vector_norm(gap)))
-    if unfinished:
-        return Verdict(math.inf, f"has {unfinished} of {result.numel()} elements unwritten, or NaN or Inf in error")
-    error = difference / norm
-    if error > tolerance:
-        return Verdict(error, f"is off by {error:.2g}, and the tolerance is {tolerance:.2g}")
-    return Verdict(error, f"has {outliers} elements far from the reference" if outliers else None)
-
-
-def _leaves(value: Any) -> list[Any]:
-    """A nest's values, a dict's in the order of its keys."""
+def _leaves(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if is_dataclass(value) and not isinstance(value, Expected | type):
+        value = [getattr(value, field.name) for field in fields(value)]
     if isinstance(value, Mapping):
-        value = [value[key] for key in sorted(value, key=str)]
-    return [leaf for item in value for leaf in _leaves(item)] if isinstance(value, tuple | list) else [value]
+        for key in sorted(value, key=str):
+            yield from _leaves(value[key], (*keys, str(key)))
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _leaves(item, keys)
+    else:
+        yield keys, value
 
 
-def _same_bits(x: Any, y: Any) -> bool:
-    x, y = _tensor(x), _tensor(y)
-    return torch.equal(x, y) or bool(((x == y) | (x.isnan() & y.isnan())).all())
+def _is_output(value: Any) -> bool:
+    return is_array(value) or isinstance(value, Expected | Number)
+
+
+def _misplaced(ours: Leaves, theirs: Leaves) -> str | None:
+    """Outputs are paired in their order, which says nothing if keys differ or a None stands elsewhere."""
+    keys = [[".".join(keys) for keys, value in leaves if keys and _is_output(value)] for leaves in (ours, theirs)]
+    if all(keys) and keys[0] != keys[1]:
+        return f"it gave the keys {keys[0]}, and the reference {keys[1]}"
+    places = [[n for n, (_, value) in enumerate(leaves, 1) if _is_output(value)] for leaves in (ours, theirs)]
+    if len(ours) == len(theirs) and len(places[0]) == len(places[1]) and places[0] != places[1]:
+        return f"it gave outputs in the places {places[0]}, and the reference in {places[1]}"
+    return None
+
+
+def _is_all_of(value: Any, array: Any) -> bool:
+    """Whether a value is this array, perhaps in another shape."""
+    if value is array or not is_array(value):
+        return value is array
+    x, y = as_tensor(value), as_tensor(array)
+    alike = (x.data_ptr(), x.numel(), x.dtype) == (y.data_ptr(), y.numel(), y.dtype)
+    return alike and x.numel() > 0 and x.is_contiguous() and y.is_contiguous()
+
+
+def _could_replace(value: Any, array: Any) -> bool:
+    return isinstance(value, Expected) or (_is_output(value) and tensor_of(value).numel() == as_tensor(array).numel())
 
 
 class Judge:
@@ -102,57 +79,85 @@ class Judge:
     def __init__(self, op: Op, call: Call) -> None:
         self.op, self.call = op, call
         if not op.folder:
-            refuse_hidden_arrays(call)
+            refuse_hidden_arrays(call, "an argument")
         self.dtypes: list[torch.dtype] | None = None
         """Those of the first config's outputs. A config must not buy speed, and tolerance, with a narrower type."""
-        self.tolerance = op.describe(call).to(op.tolerance) if callable(op.tolerance) else op.tolerance
-        self.expected = self._reference(())
-        # An argument is a pure output, and can be poisoned, if the reference gives the same when it is.
-        self.pure_outputs = [
-            place
-            for place in range(len(self._written(call)))
-            if all(
-                _same_bits(x.values, y.values) for x, y in zip(self._reference((place,)), self.expected, strict=True)
-            )
-            and self._stands_alone(place)
-        ]
+        self._right: Contender | None = None
+        with declared(f"the tolerance of {op.name}"):
+            self.tolerance = op.describe(call).to(op.tolerance) if callable(op.tolerance) else op.tolerance
+            self.tolerance = None if self.tolerance is None else float(self.tolerance)
+
+        returned, written, unchanged = self._reference(())
+        self._replaces = unchanged and all(any(_could_replace(x, array) for _, x in returned) for array in written)
+        """Whether the reference returns the new values of arguments, in place of writing them."""
+        self._outline = [(keys, 0 if _is_output(value) else None) for keys, value in returned]
+        self.expected = self._expected(returned, written)
+        if not self.expected:
+            raise UsageError(f"the reference of {op.name} returned no array, and mutates= names none")
+        self.pure_outputs = list(filter(self._is_pure_output, range(len(written))))
 
     def _written(self, call: Call) -> list[Any]:
         given = self.op.signature.bind_partial(*call.args, **call.kwargs).arguments
         return arrays_in([given.get(name) for name in self.op.mutates])
 
-    def _stands_alone(self, place: int) -> bool:
+    def _is_pure_output(self, place: int) -> bool:
+        """Such an argument can be poisoned: it shares no memory, and the reference gives the same when it is."""
         target = as_tensor(self._written(self.call)[place])
-        return sum(overlaps(target, as_tensor(array)) for array in arrays_in(self.call)) <= 1
+        if sum(overlaps(target, as_tensor(array)) for array in arrays_in(self.call)) > 1:
+            return False
+        again = self._expected(*self._reference((place,))[:2])
+        return all(same_values(x.values, y.values) for x, y in zip(again, self.expected, strict=True))
 
-    def _outputs(self, returned: Any, call: Call) -> list[Any]:
-        """What a function returned, then the arguments that it wrote to."""
-        written = self._written(call)
-        results = [x for x in _leaves(returned) if is_array(x) or isinstance(x, Expected | Number)]
-        return [x for x in results if not any(x is other for other in written)] + written
-
-    def _reference(self, poisoned: tuple[int, ...]) -> list[Expected]:
+    def _reference(self, poisoned: tuple[int, ...]) -> tuple[Leaves, list[Any], bool]:
+        """What it returns, the arguments that it may write, and whether it left them as they were."""
         written = self._written(self.call)
         untouched = [x for x in arrays_in(self.call) if self.op.folder and not any(x is other for other in written)]
         wide = widened(self.call, untouched)
+        written = self._written(wide)
         for place in poisoned:
-            poison(self._written(wide)[place])
-        before = [_tensor(array).clone() for array in self._written(wide)]
-        try:
-            outputs = self._outputs(wide.to(self.op.reference), wide)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise UsageError(
-                f"the reference of {self.op.name}, given float64 arrays, raised {type(error).__name__}: {error}"
-            ) from error
-        if len(outputs) > len(before) > 0 and all(map(_same_bits, before, self._written(wide))):
-            outputs = outputs[: -len(before)]  # it returned the new values in place of writing them
-        if not outputs:
-            raise TypeError(f"the reference of {self.op.name} returned no array, and mutates= names none")
+            poison(written[place])
+        before = [tensor_of(array).clone() for array in written]
+        with declared(f"the reference of {self.op.name}, given float64 arrays,"), torch.enable_grad():
+            returned = list(_leaves(wide.to(self.op.reference)))
+        refuse_hidden_arrays([value for _, value in returned if not isinstance(value, Expected)], "an output")
+        fresh = not any(_is_all_of(value, array) for _, value in returned for array in written)
+        return returned, written, fresh and all(map(same_values, before, written))
+
+    def _expected(self, returned: Leaves, written: list[Any]) -> list[Expected]:
+        outputs = self._outputs(returned, [] if self._replaces else written)
         return [x if isinstance(x, Expected) else Expected(x) for x in outputs]
 
+    def _outputs(self, returned: Leaves, written: list[Any]) -> list[Any]:
+        """What a function returned, then the arguments that it wrote to. Each of those counts once."""
+        outputs, rest = [], list(written)
+        for value in filter(_is_output, (value for _, value in returned)):
+            same = next((array for array in written if _is_all_of(value, array)), None)
+            if same is None:
+                outputs.append(value)
+            elif self._replaces:  # it keeps its place, which is where the reference returns it
+                outputs.append(same)
+                rest = [array for array in rest if array is not same]
+        return outputs + rest
+
+    def _spoil_scratch(self) -> None:
+        """Memory that an op keeps between calls would hold the last right config's values. Leave others there."""
+        if self._right is not None and not self.op.folder:
+            other = private_copy(self.call)
+            for tensor in filter(is_inexact, map(as_tensor, arrays_in(other))):
+                with suppress(RuntimeError):  # float8 and expanded arrays stay as they are
+                    tensor.mul_(0.75)
+            with suppress(Exception):  # the op need not accept these values
+                self._right.once(other)
+
     def __call__(self, contender: Contender) -> Verdict:
+        if contender.is_peer:
+            return self._judge(contender)
+        self._spoil_scratch()
+        verdict = self._judge(contender)
+        self._right = self._right if verdict.fault else contender
+        return verdict
+
+    def _judge(self, contender: Contender) -> Verdict:
         fences = Fences()
         trial = private_copy(self.call, fences)
         written = self._written(trial)
@@ -160,39 +165,63 @@ class Judge:
             poison(written[place])
         try:
             with poisoned_allocations(fences):
-                outputs = self._outputs(contender.once(trial), trial)
+                returned = list(_leaves(contender.once(trial)))
         except RuntimeError as cause:
             if "0 active drivers" not in str(cause):
                 raise
             raise UsageError(f"{self.op.name} needs a GPU, and there is none; `rooftune check` does not") from cause
         if self._trespassed(trial):
             return Verdict(math.inf, "it changed an argument that mutates= does not name")
-        if contender.is_peer and len(outputs) == len(self.expected) + len(written):
+        if fault := _misplaced(returned, self._outline):
+            return Verdict(math.inf, fault)
+        verdict = self._compare(self._outputs(returned, written), written, contender.is_peer)
+        if verdict.fault or (fences.intact() and gaps_are_intact(written, self._written(self.call))):
+            return verdict
+        return Verdict(verdict.error, "it wrote outside an array")
+
+    def _compare(self, outputs: list[Any], written: list[Any], is_peer: bool) -> Verdict:
+        if is_peer and len(outputs) == len(self.expected) + len(written):
             outputs = outputs[: len(self.expected)]  # a peer may return the new values, as a reference may
         if len(outputs) != len(self.expected):
             hint = "; name the arguments that it writes to in mutates=" if not outputs else ""
             return Verdict(math.inf, f"it gave {len(outputs)} outputs, and the reference {len(self.expected)}{hint}")
-        outputs = [self._as_tensor(x) for x in outputs]
-        if not contender.is_peer:
-            self.dtypes = self.dtypes or [x.dtype for x in outputs]
-            if self.dtypes != [x.dtype for x in outputs]:
-                return Verdict(math.inf, f"it gave {[x.dtype for x in outputs]}, and the first config {self.dtypes}")
-        verdicts = [compare(x, y, self.tolerance) for x, y in zip(outputs, self.expected, strict=True)]
+        tensors = [self._as_tensor(x) for x in outputs]
+        if not is_peer:
+            self.dtypes = self.dtypes or [x.dtype for x in tensors]
+            if self.dtypes != [x.dtype for x in tensors]:
+                return Verdict(math.inf, f"it gave {[x.dtype for x in tensors]}, and the first config {self.dtypes}")
+        verdicts = list(map(self._compare_one, tensors, self.expected))
         error = max(verdict.error for verdict in verdicts)
-        for number, verdict in enumerate(verdicts, 1):
+        for number, (output, verdict) in enumerate(zip(outputs, verdicts, strict=True), 1):
             if verdict.fault:
-                return Verdict(error, f"{'the output' if len(verdicts) == 1 else f'output {number}'} {verdict.fault}")
-        return Verdict(error, None if fences.intact() else "it wrote outside an array")
+                origin = ", an argument in mutates=," * any(output is array for array in written)
+                name = "the output" if len(verdicts) == 1 else f"output {number}{origin}"
+                return Verdict(error, f"{name} {verdict.fault}")
+        return Verdict(error)
+
+    def _compare_one(self, output: torch.Tensor, expected: Expected) -> Verdict:
+        """An output earns no looser tolerance by a narrower type than any that the call or the reference names."""
+        if self.tolerance is not None or not is_inexact(output):
+            return compare(output, expected, self.tolerance)
+        arrays = [x.dtype for x in map(as_tensor, arrays_in(self.call)) if is_inexact(x)]
+        named = [x for x in (*self.call.args, *self.call.kwargs.values()) if isinstance(x, torch.dtype)]
+        types = [x for x in (*arrays, *named, tensor_of(expected.values).dtype) if x.is_floating_point or x.is_complex]
+        loosest = max(map(default_tolerance, types), default=0)
+        if not arrays or default_tolerance(output.dtype) <= loosest:
+            return compare(output, expected, None)
+        verdict = compare(output, expected, loosest)
+        hint = f". It is {dtype_name(output.dtype)}: if that is meant, let the reference return that type"
+        return Verdict(verdict.error, verdict.fault and verdict.fault + hint)
 
     def _as_tensor(self, output: Any) -> torch.Tensor:
         """A Python float is no more precise than the arrays that it came from."""
         types = [x.dtype for x in map(as_tensor, arrays_in(self.call)) if x.is_floating_point()]
         narrow = type(output) is float and any(dtype != torch.float64 for dtype in types)
-        return _tensor(output).float() if narrow else _tensor(output)
+        return tensor_of(output).float() if narrow else tensor_of(output)
 
     def _trespassed(self, trial: Call) -> bool:
         written = [as_tensor(array) for array in self._written(trial)]
         return any(
-            not any(overlaps(as_tensor(after), other) for other in written) and not _same_bits(before, after)
+            not any(overlaps(as_tensor(after), other) for other in written) and not same_values(before, after)
             for before, after in zip(arrays_in(self.call), arrays_in(trial), strict=True)
         )

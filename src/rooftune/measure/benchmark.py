@@ -14,20 +14,24 @@ from rooftune.core.gpu import Gpu, gpu_of
 from rooftune.core.keys import exact_key
 from rooftune.core.loading import UsageError
 from rooftune.core.op import Op, own_config, resolve, without_tuning
-from rooftune.measure.accuracy import Judge, Verdict
+from rooftune.measure.accuracy import Judge
 from rooftune.measure.checker import describe_error
+from rooftune.measure.comparison import Verdict
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import arrays_in, private_copy, rotation
+from rooftune.measure.inputs import arrays_in, declared, private_copy, rotation
 from rooftune.measure.result import OURS, Result, Timing
 from rooftune.measure.roofs import roof
 from rooftune.measure.timer import Runner, Samples, race
 
 COMPARABLE_ERROR = 10
 """A peer's setting counts if its error is within this factor of the tolerance, or twice its first setting's."""
+WRONG_PEER = 0.1
+"""A peer may be less precise than we are, but beyond this error it does another job."""
 
 
 def cost_of(op: Op, call: Call) -> Cost | None:
-    cost = op.describe(call).to(op.cost) if op.cost else None
+    with declared(f"the cost of {op.name}"):
+        cost = op.describe(call).to(op.cost) if op.cost else None
     if cost is None or isinstance(cost, Cost):
         return cost
     if not isinstance(cost, tuple | list) or len(cost) != 2:
@@ -61,7 +65,7 @@ def _best_setting(
         tried.append((seconds, setting, verdict))
     limit = max(COMPARABLE_ERROR * (judge.tolerance or 0), 2 * tried[0][2].error)
     _, setting, verdict = min((x for x in tried if x[2].error <= limit), key=lambda x: x[0])
-    if verdict.error > 0.5:
+    if verdict.error > min(0.5, max(WRONG_PEER, COMPARABLE_ERROR * (judge.tolerance or 0))):
         raise ValueError(f"its result is wrong: {verdict.fault}")
     return setting, verdict, Contender.of_peer(peer, setting).start(calls)
 

@@ -25,12 +25,13 @@ from rooftune.core.op import Op
 from rooftune.core.space import Config
 from rooftune.measure.accuracy import Judge
 from rooftune.measure.contender import Contender
-from rooftune.measure.inputs import CaseError, build, private_copy
+from rooftune.measure.inputs import build, private_copy
 
 Cases = Mapping[str, Callable[[], Any]]
 
 MOST_INTERPRETED_PROGRAMS = 5000
 """The interpreter takes about a millisecond for the smallest program."""
+_TOO_LARGE = "too large for the interpreter: declare a small case in checks="
 _LEAVE_DEVICE_OUT = "There is no GPU here: to be checked on CPU arrays, the op and its cases must not ask for CUDA"
 
 
@@ -114,16 +115,37 @@ def run_checks(op: Op, cases: Cases, count: int, how: str = "ran") -> Iterator[C
             yield checked
 
 
+def _lacks_gpu(error: BaseException) -> bool:
+    """Whether an exception says that there is no GPU. A mistyped name or path may mention one too."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = describe_error(error) if isinstance(error, AssertionError) else str(error)
+    mentioned = re.search("cuda|cupy|nvidia|gpu", text, re.IGNORECASE)
+    return bool(mentioned) and not isinstance(error, NameError | LookupError | FileNotFoundError)
+
+
 def _compile(op: Op, name: str, case: Callable[[], Any], count: int) -> tuple[list[Checked], toolchain.Launches]:
+    """The checks, of which there is one that says "skipped" if the case or the op asks for a GPU."""
     checks = []
     with toolchain.record_launches(compile_for=H100) as launches:
-        call = build(case)
-        for config in some_configs(op, call, count):
-            checks.append(Checked(op.name, name, op.space.plain(config), "compiled"))
-            try:
-                Contender.of_op(op, call, config).once(private_copy(call))
-            except Exception as error:
-                checks[-1].fault = describe_error(error)
+        try:
+            call = build(case)
+            for config in some_configs(op, call, count):
+                checks.append(Checked(op.name, name, op.space.plain(config), "compiled"))
+                try:
+                    Contender.of_op(op, call, config).once(private_copy(call))
+                except Exception as error:
+                    if not launches.attempted and _lacks_gpu(error):
+                        raise
+                    # No kernel has run, so host code that reads a result may fail through no fault of its own.
+                    if op.folder or launches.failure is error or not launches.attempted:
+                        checks[-1].fault = describe_error(error)
+                    else:
+                        checks[-1].note = f"with its kernels compiled and not run, it stopped: {describe_error(error)}"
+        except Exception as error:
+            if not _lacks_gpu(error):
+                raise
+            checks = [Checked(op.name, name, {}, "skipped", note=f"{describe_error(error)}. {_LEAVE_DEVICE_OUT}")]
     return checks, launches
 
 
@@ -131,39 +153,30 @@ def runs_on_cpu(op: Op, case: Callable[[], Any]) -> bool:
     """Whether this is a user's CPU code, which a machine without a GPU can run and time."""
     if op.folder:
         return False
-    try:
-        checks, launches = _compile(op, "", case, 1)
-    except CaseError as error:
-        if error.needs_gpu:
-            return False
-        raise
-    return not launches.attempted and not re.search("cuda|cupy", checks[0].fault or "", re.IGNORECASE)
+    checks, launches = _compile(op, "", case, 1)
+    return not launches.attempted and checks[0].how != "skipped"
 
 
-def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> Iterator[Checked]:
+def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> list[Checked]:
     """Compile each config for sm_90, and run the plain Triton ones in the interpreter, in a subprocess."""
-    to_interpret = []
+    done: list[Checked] = []
+    lacking: dict[str, str] = {}
+    """The cases to interpret, each with what its kernels use that the interpreter may get wrong."""
     for name, case in cases.items():
-        try:
-            checks, launches = _compile(op, name, case, count)
-        except CaseError as error:
-            if not error.needs_gpu:
-                raise
-            yield Checked(op.name, name, {}, "skipped", note=f"{describe_error(error)}. {_LEAVE_DEVICE_OUT}")
-            continue
-        if not launches.attempted and re.search("cuda", checks[0].fault or "", re.IGNORECASE):
-            yield Checked(op.name, name, {}, "skipped", note=f"{checks[0].fault}. {_LEAVE_DEVICE_OUT}")
-            continue
-        if not (launches.attempted or op.folder):
-            yield from run_checks(op, {name: case}, count)
-            continue
-        if max((launch.programs for launch in launches), default=0) > MOST_INTERPRETED_PROGRAMS:
-            checks[0].note = "too large for the interpreter: declare a small case in checks="
+        checks, launches = _compile(op, name, case, count)
+        if not (launches.attempted or op.folder or checks[0].how == "skipped"):
+            checks = list(run_checks(op, {name: case}, count))
+        elif max((launch.programs for launch in launches), default=0) > MOST_INTERPRETED_PROGRAMS:
+            checks[-1].note += ". " * bool(checks[-1].note) + _TOO_LARGE
         elif op.folder or (launches and not any(launch.gluon for launch in launches)):
-            to_interpret.append(name)
-        yield from checks
-    if to_interpret:
-        yield from _interpret(target, op, to_interpret, count)
+            lacking[name] = "" if op.folder else toolchain.beyond_the_interpreter(launches)
+        done += checks
+    interpreted = list(_interpret(target, op, list(lacking), count)) if lacking else []
+    for checked in interpreted:
+        if checked.fault and lacking.get(checked.case):
+            checked.note = f"Triton's interpreter lacks {lacking[checked.case]}, so only a GPU can check this"
+            checked.how, checked.error, checked.fault = "skipped", None, None
+    return done + interpreted
 
 
 def _interpret(target: str, op: Op, names: list[str], count: int) -> Iterator[Checked]:

@@ -1,7 +1,6 @@
 """The arguments of a trial: built from a case, copied, widened and poisoned."""
 
 import math
-import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,10 +20,15 @@ from rooftune.core.loading import UsageError
 from rooftune.core.views import extent_bytes
 
 
-class CaseError(UsageError):
-    @property
-    def needs_gpu(self) -> bool:
-        return bool(re.search("cuda|cupy|nvidia|gpu", str(self), re.IGNORECASE))
+@contextmanager
+def declared(what: str) -> Iterator[None]:
+    """An exception from a part of a user's declaration is bad usage, and no verdict on the kernel."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, UsageError):
+        raise
+    except Exception as error:
+        raise UsageError(f"{what} raised {type(error).__name__}: {error}") from error
 
 
 def build(case: Callable[[], Any], seed: int = 0) -> Call:
@@ -35,33 +39,34 @@ def build(case: Callable[[], Any], seed: int = 0) -> Call:
         numpys = np.random.get_state()
         np.random.seed(seed)
         try:
-            made = case()
-        except (torch.OutOfMemoryError, UsageError):
-            raise
-        except Exception as error:
-            raise CaseError(f"a case could not be built: {type(error).__name__}: {error}") from error
+            with declared("a case"):
+                made = case()
         finally:
             np.random.set_state(numpys)
     return made if isinstance(made, Call) else Call(*made) if isinstance(made, tuple) else Call(made)
 
 
+def _values_in(value: Any) -> list[Any]:
+    return tree_leaves((value.args, value.kwargs) if isinstance(value, Call) else value)
+
+
 def arrays_in(value: Any) -> list[Any]:
     """Every array in a call or a nest of tuples, lists and dicts."""
-    return list(filter(is_array, tree_leaves((value.args, value.kwargs) if isinstance(value, Call) else value)))
+    return list(filter(is_array, _values_in(value)))
 
 
-def refuse_hidden_arrays(call: Call) -> None:
-    """An array inside some other object could not be copied or poisoned, so trials would share it."""
-    for value in tree_leaves((call.args, call.kwargs)):
+def refuse_hidden_arrays(values: Any, role: str) -> None:
+    """An array inside some other object could not be copied, poisoned or compared."""
+    for value in _values_in(values):
         fields = (
             {}
             if is_array(value) or (callable(value) and not isinstance(value, torch.nn.Module))
             else getattr(value, "__dict__", {})
         )
         if arrays_in([*fields.values(), *(getattr(value, name, None) for name in getattr(value, "__slots__", ()))]):
-            raise TypeError(
-                f"an argument of type {type(value).__name__} holds arrays. To be checked or tuned, an op must take "
-                "its arrays as arguments, or in tuples, lists and dicts."
+            raise UsageError(
+                f"{role} of type {type(value).__name__} holds arrays. To be checked or tuned, an op must take and "
+                "return its arrays as they are, or in tuples, lists and dicts."
             )
 
 
@@ -75,6 +80,15 @@ def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     memory = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     first = tensor.storage_offset() * tensor.element_size()
     return memory.set_(tensor.untyped_storage(), first, (extent_bytes(tensor),), (1,))
+
+
+def gaps_are_intact(copies: list[Any], originals: list[Any]) -> bool:
+    """Whether the memory between the elements of some views is as it was. That puts the old values back into them."""
+    pairs = [(as_tensor(copy), as_tensor(array).detach()) for copy, array in zip(copies, originals, strict=True)]
+    gapped = [(copy, tensor) for copy, tensor in pairs if extent_bytes(copy) > copy.nbytes]
+    for copy, tensor in pairs if gapped else ():
+        copy.copy_(tensor)
+    return all(torch.equal(_bytes(copy), _bytes(tensor)) for copy, tensor in gapped)
 
 
 class Fences:
@@ -208,31 +222,35 @@ def poison(array: Any) -> Any:
     return array
 
 
-class _PoisonEmpty(TorchFunctionMode):
+class _FencedAllocations(TorchFunctionMode):
     def __init__(self, fences: Fences) -> None:
         super().__init__()
         self.fences = fences
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        fresh = getattr(func, "__name__", "").startswith(("empty", "new_empty"))
+        name = getattr(func, "__name__", "").removeprefix("new_")
+        fresh = name.startswith(("empty", "zeros", "ones", "full")) and (kwargs or {}).get("out") is None
         if not (fresh and isinstance(result, torch.Tensor) and result.layout == torch.strided) or result.is_meta:
             return result
+        filled = None if name.startswith("empty") else result.detach()
         if result.numel() and not (result.requires_grad or result.is_pinned()):
             storage = self.fences.allocate(extent_bytes(result), result.device)
             result.set_(storage, Fences.BYTES // result.element_size(), result.shape, result.stride())
-        return poison(result)
+            if filled is not None:
+                result.copy_(filled)
+        return poison(result) if filled is None else result
 
 
 @contextmanager
 def poisoned_allocations(fences: Fences) -> Iterator[None]:
-    """Make `empty` and its kin return NaN. The block they get may hold the last trial's right answer."""
+    """Fence new tensors, and make `empty` return NaN. The block it gets may hold the last trial's right answer."""
 
     def poisoning(allocate: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: poison(allocate(*args, **kwargs))
 
     with ExitStack() as stack:
-        stack.enter_context(_PoisonEmpty(fences))
+        stack.enter_context(_FencedAllocations(fences))
         for module in filter(None, (np, sys.modules.get("cupy"))):
             for name in ("empty", "empty_like"):
                 stack.enter_context(mock.patch.object(module, name, poisoning(getattr(module, name))))

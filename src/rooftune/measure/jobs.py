@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from rooftune.core.loading import UsageError, builtin_ops, load, select_cases
+from rooftune.core.loading import UsageError, builtin_ops, load, matches, select_cases
 from rooftune.core.op import Op
 
 Key = tuple[str, str]
@@ -17,9 +17,16 @@ class Job(NamedTuple):
 
 
 def jobs(
-    targets: list[str] | None, patterns: list[str] | None, sizes: list[str] | None, small: bool = False
+    targets: list[str] | None,
+    patterns: list[str] | None,
+    sizes: list[str] | None,
+    small: bool = False,
+    strict: bool = True,
 ) -> list[Job]:
-    """The ops and cases that a command line asks for. `small` prefers an op's checks to its benchmark cases."""
+    """The ops and cases that a command line asks for.
+
+    `small` prefers an op's checks to its benchmark cases. With `strict`, each pattern must match some case.
+    """
     if sizes and not targets:
         raise UsageError("--size needs an op to go with it, as in: rooftune bench gemm --size 1000x2000x512")
     found = []
@@ -30,6 +37,7 @@ def jobs(
                 raise UsageError(f"{op.name} has no cases; add cases={{name: function that returns the arguments}}")
             declared = op.cases | op.checks if small and patterns else declared
             found.append(Job(target, op, select_cases(op, declared, patterns or (), sizes or ())))
-    if not any(job.cases for job in found):
-        raise UsageError(f"no case matches {' or '.join(patterns or ())}; `rooftune bench --list` shows them")
+    unmatched = [x for x in patterns or () if not any(matches(name, [x]) for job in found for name in job.cases)]
+    if unmatched and (strict or not any(job.cases for job in found)):
+        raise UsageError(f"no case matches {' or '.join(unmatched)}; `rooftune bench --list` shows them")
     return [job for job in found if job.cases]

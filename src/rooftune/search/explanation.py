@@ -44,6 +44,7 @@ class Explanation:
     importance: dict[str, float] = field(default_factory=dict)
     """After tuning: each parameter's share in the spread of the trials' times."""
     notes: list[str] = field(default_factory=list)
+    fault: str | None = None
 
     def __rich__(self) -> RenderableType:
         lines = [f"{self.op} {self.problem}, on {self.gpu}", f"config={self.config}", f"from: {self.source}"]
@@ -133,7 +134,7 @@ def explain_call(op: Op, call: Call, config: Mapping[str, Any] | None = None) ->
         found.config, found.source = op.choose(call, config)  # CPU code is tuned for the CPU, not for a pretended card
         found.importance = _importance(op, call)
         result = measure(op, call, config=config, seconds=0.2, peers=())
-        found.seconds = result.seconds
+        found.seconds, found.fault = result.seconds, result.fault
         if result.fault:
             found.notes.append(f"The result is WRONG, so it has no time: {result.fault}")
         elif result.roof and result.seconds:

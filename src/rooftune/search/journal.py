@@ -10,7 +10,8 @@ from pathlib import Path
 
 from rooftune.core import store
 from rooftune.core.declaration import Call
-from rooftune.core.keys import exact_key, source_digest
+from rooftune.core.digest import source_digest
+from rooftune.core.keys import exact_key
 from rooftune.core.op import Op
 from rooftune.core.space import Config
 

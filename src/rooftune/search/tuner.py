@@ -8,7 +8,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -172,8 +172,15 @@ def _search(
     )
 
 
-def tune_call(op: Op, call: Call, budget: float, worker: Worker, report: Callable[[float, str], None]) -> Tuned:
-    """Tune one call in this worker, which is left running and empty for the next."""
+def tune_call(
+    op: Op,
+    call: Call,
+    budget: float,
+    worker: Worker,
+    report: Callable[[float, str], None],
+    others: Mapping[str, Call] | None = None,
+) -> Tuned:
+    """Tune one call in this worker, which is left running and empty. The winner must be right for `others` too."""
     if not 0 < budget < math.inf:
         raise ValueError(f"budget is a number of seconds above 0; got {budget!r}")
     started, gpu = time.monotonic(), gpu_of(device_of(call))
@@ -185,7 +192,7 @@ def tune_call(op: Op, call: Call, budget: float, worker: Worker, report: Callabl
     try:
         with without_tuning(), tempfile.TemporaryDirectory(prefix="rooftune-") as folder:
             worker.start()
-            transport.send(op, call, Path(folder, "problem"))
+            transport.send(op, {"": call, **(others or {})}, Path(folder, "problem"))
             torch.cuda.empty_cache()
             tuned = _search(op, call, budget, Trials(worker, op, Path(folder, "problem"), budget), started, report)
         worker.send("load")

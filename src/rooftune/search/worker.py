@@ -39,23 +39,30 @@ class Bench:
     """One problem, loaded."""
 
     def __init__(self, path: Path) -> None:
-        self.op, self.call = transport.receive(path)
+        self.op, calls = transport.receive(path)
+        self.call = calls[""]
         self.device = device_of(self.call)
         gpu = gpu_of(self.device)
         if gpu:
             torch.cuda.set_device(self.device)
-        self.judge, self.calls = Judge(self.op, self.call), rotation(self.call, gpu.l2_bytes if gpu else 0)
+        self.judges = {name: Judge(self.op, call) for name, call in calls.items()}
+        self.calls = rotation(self.call, gpu.l2_bytes if gpu else 0)
         self.best = math.inf
         self.trusted: int | None = None
 
-    def _contender(self, number: int) -> Contender:
-        return Contender.of_op(self.op, self.call, self.op.space[number])
+    def _fault(self, number: int) -> str | None:
+        op, config = self.op, self.op.space[number]
+        for name, judge in self.judges.items():
+            valid = op.refusal(config, op.describe(judge.call)) is None
+            if valid and (fault := judge(Contender.of_op(op, judge.call, config)).fault):
+                return f"in the case {name}, {fault}" if name else fault
+        return None
 
     def _timed(self, number: int) -> Callable[[], Any]:
-        return self._contender(number).start(self.calls)[""].run
+        return Contender.of_op(self.op, self.call, self.op.space[number]).start(self.calls)[""].run
 
     def trial(self, number: int) -> tuple[float, str | None]:
-        if fault := self.judge(self._contender(number)).fault:
+        if fault := self._fault(number):
             return math.inf, fault
         runner = Runner(self._timed(number), self.device, turn_seconds=1e-3)
         for _ in range(5):
@@ -71,15 +78,16 @@ class Bench:
         try:
             if self.device.type == "cuda":
                 torch.cuda.synchronize()
-            return self.trusted is None or self.judge(self._contender(self.trusted)).fault is None
+            return self.trusted is None or self._fault(self.trusted) is None
         except Exception:
             return False
 
     def race(self, numbers: list[int], seconds: float) -> dict[int, Samples | str]:
         """Each config's samples or, as a race between threads may show only now and then, its fault."""
         samples = race({number: self._timed(number) for number in numbers}, self.device, seconds, least_rounds=12)
-        self.judge.dtypes = None  # the default comes first
-        return {number: self.judge(self._contender(number)).fault or samples[number] for number in numbers}
+        for judge in self.judges.values():
+            judge.dtypes = None  # the default comes first
+        return {number: self._fault(number) or samples[number] for number in numbers}
 
 
 def serve(connection: Connection) -> None:

@@ -62,7 +62,7 @@ class Bench:
         self.runner: Runner | None = None
 
     def load(self, targets: list[str], patterns: list[str], sizes: list[str]) -> tuple[list[Key], provenance.Facts]:
-        for _, op, cases in jobs(targets, patterns, sizes):
+        for _, op, cases in jobs(targets, patterns, sizes, strict=False):
             if op.folder and not op.folder.is_relative_to(self.redirect.copy):
                 raise UsageError(f"{op.name} is rooftune's own, and this is another repository; name a file of its ops")
             timed = torch.cuda.is_available() or runs_on_cpu(op, next(iter(cases.values())))

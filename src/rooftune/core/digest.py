@@ -1,0 +1,155 @@
+"""A digest of an op's source, which tells whether a tuned config is still for the same code."""
+
+import ast
+import dis
+import functools
+import hashlib
+import importlib.util
+import inspect
+import itertools
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.machinery import PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from rooftune.core.keys import SCALARS, is_installed, is_installed_file
+
+
+def _code_texts(code: CodeType) -> Iterator[str]:
+    yield f"{code.co_code.hex()} {code.co_names}"
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_texts(constant)
+        else:
+            yield repr(sorted(constant, key=repr) if isinstance(constant, frozenset) else constant)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """The global and attribute names that a function's code mentions, inner functions included."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names_in(constant)]
+    return sorted({*code.co_names, *inner})
+
+
+def _imports(code: CodeType, package: str | None) -> Iterator[str]:
+    """The full names that some code imports, each after the packages that it lies in."""
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+        if step.opname == "IMPORT_NAME":
+            with suppress(ImportError):
+                name = importlib.util.resolve_name("." * level.argval + step.argval, package)
+                yield from itertools.accumulate(name.split("."), "{}.{}".format)
+                yield from (f"{name}.{member}" for member in members.argval or ())
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _imports(constant, package)
+
+
+def _imported_texts(code: CodeType, package: str | None, found: dict[str, list[str] | None]) -> Iterator[str]:
+    """The whole of each module of the user's that a function imports when it runs. None is run for this."""
+    for name in _imports(code, package):
+        parent = name.rpartition(".")[0]
+        if name in found or name == "rooftune" or (parent and not found.get(parent)):
+            continue
+        found[name] = None
+        with suppress(ImportError, ValueError, SyntaxError):
+            spec = PathFinder.find_spec(name, found[parent]) if parent else importlib.util.find_spec(name)
+            if spec is None or is_installed_file(spec.origin or ""):
+                continue
+            found[name] = list(spec.submodule_search_locations or ())
+            if isinstance(spec.loader, SourceFileLoader) and (whole := spec.loader.get_code(name)):
+                yield from _code_texts(whole)
+                yield from _imported_texts(whole, spec.parent, found)
+
+
+def _definitions(names: dict[str, Any], name: str) -> Iterator[str]:
+    """How a module defines a name. A dict, a list or a class may be a cache or a log, so its value says too much."""
+    module = sys.modules.get(names.get("__name__", ""))
+    if not isinstance(names.get(name), dict | list | set | type) or module is None or is_installed(module):
+        return
+    with suppress(OSError, TypeError, SyntaxError, ImportError):
+        for node in _statements(inspect.getsource(module)):
+            if isinstance(node, ast.ImportFrom):
+                origin = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                for alias in node.names:
+                    if (alias.asname or alias.name) == name and origin != module.__name__:
+                        yield from _definitions(getattr(sys.modules.get(origin), "__dict__", {}), alias.name)
+            elif isinstance(node, ast.ClassDef) and node.name == name:
+                yield from (ast.dump(x) for x in node.body if isinstance(x, ast.Assign | ast.AnnAssign))
+            elif isinstance(node, ast.Assign | ast.AnnAssign):
+                targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+                if any(isinstance(x, ast.Name) and x.id == name for target in targets for x in ast.walk(target)):
+                    yield ast.dump(node)
+
+
+@functools.lru_cache(16)
+def _statements(source: str) -> list[ast.stmt]:
+    return ast.parse(source).body
+
+
+def _is_code(value: Any) -> bool:
+    return (
+        inspect.isfunction(value)
+        or isinstance(value, staticmethod | classmethod | functools.partial)
+        or hasattr(type(value), "warmup")
+    )
+
+
+def _texts(value: Any, seen: set[int], root: Any = None) -> Iterator[str]:
+    """The code of a function, and of the kernels, helpers and constants that it refers to."""
+    if id(value) in seen:
+        return
+    if isinstance(value, SCALARS):
+        yield repr(value)
+        return
+    seen.add(id(value))
+    package = type(value).__module__.partition(".")[0]
+    if isinstance(value, Path):
+        yield from (file.read_text() for file in sorted(value.glob("*.py")))
+    elif package == "triton":  # a kernel, a wrapper around one, or a constexpr
+        yield from _texts(getattr(value, "fn", None) or getattr(value, "value", None), seen)
+    elif package == "cupy":  # a RawKernel, RawModule or ElementwiseKernel
+        yield str(getattr(value, "code", None) or getattr(value, "operation", ""))
+    elif isinstance(value, dict | tuple | list):
+        items = value.values() if isinstance(value, dict) else value
+        for item in items if isinstance(value, tuple) else filter(_is_code, items):
+            yield from _texts(item, seen)
+    elif isinstance(value, functools.partial):
+        for item in (value.func, *value.args, *value.keywords.values()):
+            yield from _texts(item, seen)
+    elif inspect.ismethod(value):
+        yield from _texts(value.__func__, seen)
+        yield from _texts(type(value.__self__), seen)
+    elif hasattr(value, "__wrapped__"):
+        yield from _texts(value.__wrapped__, seen)
+    elif inspect.isfunction(value) and (value is root or not is_installed(value) or "triton" in value.__globals__):
+        yield from _code_texts(value.__code__)
+        names = _names_in(value.__code__)
+        yield from _imported_texts(value.__code__, value.__globals__.get("__package__"), {})
+        for name in filter(value.__globals__.__contains__, names):
+            yield from _definitions(value.__globals__, name)
+        used = [value.__globals__[name] for name in names if name in value.__globals__]
+        used += [*inspect.getclosurevars(value).nonlocals.values(), *(value.__defaults__ or ())]
+        used += (value.__kwdefaults__ or {}).values()
+        for item in used:
+            if inspect.ismodule(item) and not is_installed(item):
+                for name in names:
+                    yield from _definitions(vars(item), name)
+                    yield from _texts(vars(item).get(name), seen)
+            else:
+                yield from _texts(item, seen)
+    elif not (inspect.isfunction(value) or inspect.ismodule(value)):
+        kind = value if inspect.isclass(value) else type(value)
+        for member in filter(
+            _is_code, () if is_installed(kind) or kind.__module__ == "builtins" else vars(kind).values()
+        ):
+            yield from _texts(member, seen)
+
+
+def source_digest(*roots: Any) -> str:
+    """A digest of some functions with all that they use, or of a folder's Python files."""
+    return hashlib.sha256("\0".join(text for root in roots for text in _texts(root, set(), root)).encode()).hexdigest()[
+        :16
+    ]
