@@ -1,6 +1,7 @@
 import math
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from support import ROOT, python, relative_error, run_script
@@ -82,6 +83,34 @@ def test_autograds_zeros_that_have_no_memory(device):
     assert not a.grad.any()
     assert not rooftune.grouped_matmul([zeros], [a.detach()])[0].any()
     assert torch.equal(rooftune.stream.add(zeros, a.detach()), a)
+
+
+@pytest.mark.parametrize("frozen_first", [False, True])
+def test_only_what_the_backward_pass_needs_is_kept(device, frozen_first):
+    x, frozen, bias = torch.randn(3, 4, 4)
+    frozen, bias, gradients = frozen.clone(), bias.clone(), []
+    for multiply in (rooftune.matmul, lambda a, b, bias: a @ b + bias):
+        hidden = x.clone().requires_grad_() * 1
+        hidden.retain_grad()
+        changed = hidden.clone()
+        changed += multiply(*((frozen, changed) if frozen_first else (changed, frozen)), bias=bias)
+        bias += 1
+        changed.sum().backward()
+        gradients.append(hidden.grad)
+    assert relative_error(*gradients) <= 1e-6
+
+
+def test_a_bias_alone_gets_its_gradient(device):
+    (bias,) = leaves(device, (4,))
+    rooftune.matmul(*torch.randn(2, 4, 4), bias=bias).sum().backward()
+    assert bias.grad.tolist() == [4] * 4
+
+
+def test_autocast_leaves_a_call_with_out_in_its_type():
+    a, b, out = torch.randn(3, 64, 64)
+    with torch.autocast("cpu"):
+        rooftune.matmul(a, b, out=out, alpha=np.array(2.0))
+    assert relative_error(out, 2 * a @ b) <= 1e-6
 
 
 def test_a_plan_made_without_gradients_does_not_drop_them():

@@ -1,3 +1,4 @@
+import copy
 import math
 import sys
 import warnings
@@ -271,3 +272,17 @@ def test_explain_describes_the_config_that_a_plan_was_given(tmp_path):
         """,
     )
     assert printed.split() == ["float64"]
+
+
+def test_far_points_on_the_cpu_are_folded_exactly():
+    pytest.importorskip("finufft")
+    x, modes = 2.46e6 + torch.arange(50, dtype=torch.float64) / 8, torch.arange(-512, 512)
+    expected = torch.exp(1j * modes[:, None] * x).sum(1)  # these products are exact
+    assert relative_error(nufft.nufft1d1(x, torch.ones_like(x), 1024, eps=1e-9), expected) <= 2e-9
+
+
+def test_a_normal_operator_refuses_to_be_copied(device):
+    plan = nufft.Plan(2, 8)
+    plan.setpts(torch.rand(9))
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(plan.normal())

@@ -170,6 +170,16 @@ def test_a_checkpoint_is_right_or_refused(finufft):
     with pytest.raises(RuntimeError, match="after its plan got other points"):
         loss(lambda x, data: plan.execute(data), again).backward()
 
+    def with_its_own_points(x, data):
+        plan.setpts(x)
+        return plan.execute(data)
+
+    assert relative_error(*torch.autograd.grad(loss(with_its_own_points, again), data), expected) <= 1e-5
+    plan.setpts(sets[0])
+    mixed = again(plan.execute, data) + again(with_its_own_points, sets[1], data)
+    with pytest.raises(RuntimeError, match="after its plan got other points"):
+        mixed.abs().sum().backward()
+
 
 def test_inference_mode_may_come_first(options):
     with torch.inference_mode():

@@ -77,6 +77,15 @@ def test_maps_and_density_that_are_converted_follow_assignments_and_gradients():
     assert maps.grad.any()
 
 
+def test_training_may_follow_validation():
+    samples, image = torch.rand(50, 2).numpy() - 0.5, torch.ones(8, 6, dtype=torch.complex64)
+    operator = mri.Operator(samples, (8, 6), np.ones(50), n_coils=2, smaps=noise(2, 8, 6))
+    with torch.inference_mode():
+        operator.adj_op(operator.op(image))
+    operator.adj_op(operator.op(image.requires_grad_())).abs().sum().backward()
+    assert image.grad.any()
+
+
 def test_the_plan_for_the_trajectorys_gradient():
     ours, theirs = both((8, 6), n_coils=2, smaps=noise(2, 8, 6))
     theirs._make_plan_grad()

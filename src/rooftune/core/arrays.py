@@ -83,6 +83,8 @@ def as_tensor(array: Any, name: str = "the argument") -> torch.Tensor:
         return torch.from_dlpack(array)
     except BufferError as error:
         raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
+    except AttributeError as error:
+        raise TypeError(f"{name} is a {type(array).__name__}, with no memory to share, as inside jax.jit") from error
 
 
 def shape_and_dtype(array: Any, name: str) -> tuple[tuple[int, ...], Any]:
@@ -215,6 +217,21 @@ def refuse_gradients(what: str, *tensors: torch.Tensor | None) -> None:
 def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
     if forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise NotImplementedError(f"{what} has no forward-mode derivative")
+
+
+def refuse_transforms(what: str) -> None:
+    """They would not see a launch, and their tensors have no memory for it."""
+    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        raise NotImplementedError(f"{what} does not work under torch.func or torch.jit.trace")
+
+
+def _call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+in_dynamo = torch.compiler.is_dynamo_compiling
+outside_graph = torch._disable_dynamo(_call)
+"""Calls a function eagerly from compiled code. Unlike `torch.compiler.disable`, it imports the compiler only then."""
 
 
 def is_traced(tensor: torch.Tensor) -> bool:

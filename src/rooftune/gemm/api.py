@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from rooftune.core import trust
-from rooftune.core.arrays import refuse_tangents, through_torch
+from rooftune.core.arrays import refuse_tangents, refuse_transforms, through_torch
 from rooftune.core.cache import PlanCache
 from rooftune.core.gpu import gpu_of
 from rooftune.core.op import Op
@@ -74,6 +74,7 @@ def matmul(
         if a_fits(a) and b_fits(b) and out_fits(out) and bias_fits(bias):
             return plan(a, b, out, bias, alpha, beta, at_a, at_b)
     refuse_tensor_factors(alpha, beta)
+    refuse_transforms("rooftune.matmul")
     if key is None and config is None:
         facts = out_dtype, activation, precision, alpha != 1, beta != 0, tf32_is_on()
         if (result := on_cupy(_bare_call, facts, (out, a, b, bias), float(alpha), float(beta))) is not None:
@@ -150,8 +151,9 @@ def _on_cpu(problem: Problem, options: dict[str, Any]) -> Plan:
     def run(
         a: Tensor, b: Tensor, out: Tensor | None, bias: Tensor | None, alpha: float, beta: float, *_: int
     ) -> Tensor:
-        named = {"out": out, "bias": bias, "alpha": alpha, "beta": beta, "activation": options["activation"]}
-        result = reference.on_cpu(a, b, problem.out_dtype, **named)
+        named = {"out": out, "bias": bias, "alpha": float(alpha), "beta": float(beta)}
+        with torch._C._DisableAutocast():
+            result = reference.on_cpu(a, b, problem.out_dtype, activation=options["activation"], **named)
         return result.contiguous() if out is None else out.copy_(result)
 
     return run

@@ -3,7 +3,7 @@
 A first derivative launches them from addresses, since making the transposed views takes longer than a small kernel.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -32,29 +32,32 @@ class Factors(NamedTuple):
     """Whether x comes from the result's gradient and y from the other operand, or the reverse."""
 
 
-def _like(operand: Tensor, gradient: Tensor, matrices: Tensor) -> Tensor:
+Outline = tuple[torch.Size, torch.Size, bool]
+"""The shapes of a and b, and whether b is stored transposed. An operand is kept only for the other's gradient."""
+
+
+def _like(shape: torch.Size, gradient: Tensor, matrices: tuple[int, ...]) -> Tensor:
     """A gradient summed over the axes along which an operand's `matrices` were broadcast."""
-    if gradient.shape == matrices.shape and operand is matrices:
-        return gradient
-    return gradient.sum_to_size(matrices.shape).reshape(operand.shape)
+    return gradient if gradient.shape == shape else gradient.sum_to_size(matrices).reshape(shape)
 
 
-def factors(gradient: Tensor, a: Tensor, b: Tensor, wanted: Sequence[bool]) -> list[Factors | None]:
-    """Those for a and for b."""
-    left, right = a, b
-    if b.ndim == 1:
-        gradient, right = gradient.unsqueeze(-1), b.unsqueeze(-1)
-    if a.ndim == 1:
-        gradient, left = gradient.unsqueeze(-2), a.unsqueeze(0)
-    for_a = Factors(gradient, right.mT, lambda product: _like(a, product, left)) if wanted[0] else None
-    if not wanted[1]:
+def factors(gradient: Tensor, a: Tensor | None, b: Tensor | None, outline: Outline) -> list[Factors | None]:
+    """Those for a, if b is given, and those for b, if a is."""
+    a_shape, b_shape, transposed = outline
+    left: tuple[int, ...] = a_shape
+    right: tuple[int, ...] = b_shape
+    if len(b_shape) == 1:
+        gradient, right, b = gradient.unsqueeze(-1), (*b_shape, 1), b if b is None else b.unsqueeze(-1)
+    if len(a_shape) == 1:
+        gradient, left, a = gradient.unsqueeze(-2), (1, *a_shape), a if a is None else a.unsqueeze(0)
+    for_a = None if b is None else Factors(gradient, b.mT, lambda product: _like(a_shape, product, left))
+    if a is None:
         return [for_a, None]
-    rows = left
-    if right.ndim == 2 < gradient.ndim:  # one product sums over the batch too
-        rows, gradient = left.flatten(0, -2), gradient.flatten(0, -2)
-    if right.stride(-1) != 1:  # a weight that is stored transposed gets its gradient so, which spares autograd a copy
-        return [for_a, Factors(gradient.mT, rows, lambda product: _like(b, product.mT, right))]
-    return [for_a, Factors(rows.mT, gradient, lambda product: _like(b, product, right), gradient_first=False)]
+    if len(right) == 2 < gradient.ndim:  # one product sums over the batch too
+        a, gradient = a.flatten(0, -2), gradient.flatten(0, -2)
+    if transposed and len(b_shape) > 1:  # a weight gets its gradient in its own layout, which spares autograd a copy
+        return [for_a, Factors(gradient.mT, a, lambda product: _like(b_shape, product.mT, right))]
+    return [for_a, Factors(a.mT, gradient, lambda product: _like(b_shape, product, right), gradient_first=False)]
 
 
 def _direct(found: Factors, gradient: Tensor, other: Tensor, alpha: float, precision: str | None) -> Direct | None:
@@ -79,29 +82,30 @@ def _direct(found: Factors, gradient: Tensor, other: Tensor, alpha: float, preci
 
 
 def _learn(
-    gradient: Tensor, a: Tensor, b: Tensor, wanted: Sequence[bool], alpha: float, precision: str | None
+    gradient: Tensor, a: Tensor | None, b: Tensor | None, outline: Outline, alpha: float, precision: str | None
 ) -> list[Direct | None] | None:
-    if gpu_of(a.device) is None or gradient.dtype != a.dtype or any(is_lazy(x) for x in (gradient, a, b)):
+    given = [x for x in (gradient, a, b) if x is not None]
+    if gpu_of(gradient.device) is None or any(x.dtype != gradient.dtype or is_lazy(x) for x in given):
         return None
     directs = [
-        found and _direct(found, gradient, other, alpha, precision)
-        for found, other in zip(factors(gradient, a, b, wanted), (b, a), strict=True)
+        _direct(found, gradient, other, alpha, precision) if found and other is not None else None
+        for found, other in zip(factors(gradient, a, b, outline), (b, a), strict=True)
     ]
-    return directs if tuple(map(bool, directs)) == wanted[:2] else None
+    return directs if sum(map(bool, directs)) == len(given) - 1 else None
 
 
 def directly(
-    gradient: Tensor, a: Tensor, b: Tensor, wanted: tuple[bool, ...], alpha: float, precision: str | None
+    gradient: Tensor, a: Tensor | None, b: Tensor | None, outline: Outline, alpha: float, precision: str | None
 ) -> tuple[Tensor | None, Tensor | None] | None:
-    """The gradients of a and b, outside autograd. None if either is more than one product."""
-    at, at_a, at_b = gradient.data_ptr(), a.data_ptr(), b.data_ptr()
-    key = gradient.shape, b.shape, at & 15, at_a & 15, at_b & 15, wanted, alpha != 1, precision, tf32_is_on()
+    """The gradients that `factors` describes, outside autograd. None if either is more than one product."""
+    at, at_a, at_b = gradient.data_ptr(), 0 if a is None else a.data_ptr(), 0 if b is None else b.data_ptr()
+    key = outline, at & 15, at_a & 15, at_b & 15, alpha != 1, precision, tf32_is_on()
     for fits, a_fits, b_fits, directs in _directs.get(key, ()):  # noqa: B007
-        if fits(gradient) and a_fits(a) and b_fits(b):
+        if a_fits(a) and b_fits(b) and fits(gradient):
             break
     else:
-        directs = _learn(gradient, a, b, wanted, alpha, precision)
-        if not trust.is_postponed(gpu_of(a.device)):
+        directs = _learn(gradient, a, b, outline, alpha, precision)
+        if not trust.is_postponed(gpu_of(gradient.device)):
             _directs.add(key, guard(gradient), guard(a), guard(b), directs)
     if directs is None:
         return None

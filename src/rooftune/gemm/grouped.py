@@ -9,7 +9,18 @@ import torch
 from torch.autograd import forward_ad
 
 from rooftune.core import trust
-from rooftune.core.arrays import as_kind, as_tensor, callers_stream, dtype_name, kind_of, same_device, same_dtype
+from rooftune.core.arrays import (
+    as_kind,
+    as_tensor,
+    callers_stream,
+    dtype_name,
+    in_dynamo,
+    kind_of,
+    outside_graph,
+    refuse_transforms,
+    same_device,
+    same_dtype,
+)
 from rooftune.core.cache import Cache
 from rooftune.core.declaration import Call, Cost
 from rooftune.core.gpu import H100, Gpu, gpu_of
@@ -77,6 +88,8 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
         raise ValueError(f"a and b must hold the same number of matrices; got {len(a)} and {len(b)}")
     both = [*a, *b]
     if not all(isinstance(x, Tensor) for x in both):
+        if in_dynamo():
+            return outside_graph(grouped_matmul, a, b, config=config)
         named = _named(a, b)
         with callers_stream(named.values()), nullcontext() if isinstance(a[0], Tensor) else torch._C._DisableAutocast():
             both = [as_tensor(x, name) for name, x in named.items()]
@@ -85,6 +98,7 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
         if any(x.ndim != 2 for x in both):
             raise ValueError("each item of a and b must be a matrix")
         return [matmul(x, y) for x, y in zip(a, b, strict=True)]
+    refuse_transforms("rooftune.grouped_matmul")
     addresses = [x.data_ptr() for x in both]
     if 0 in addresses and any(map(is_lazy, both)):  # zeros with no memory, which are slow to look for in each matrix
         return grouped_matmul(list(map(materialised, a)), list(map(materialised, b)), config=config)

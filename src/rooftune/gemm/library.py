@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from rooftune.core.arrays import is_traced, refuse_tangents
+from rooftune.core.arrays import in_dynamo, is_traced, outside_graph, refuse_tangents
 from rooftune.core.literals import literal
 from rooftune.core.op import registry
 from rooftune.gemm import gradients
@@ -54,14 +54,17 @@ def _fake(a: Tensor, b: Tensor, bias: Tensor | None, out_dtype: Any, *rest: Any)
     return a.new_empty(torch.matmul(a, b).shape, dtype=out_dtype or a.dtype)
 
 
-def _operands_gradients(ctx: Any, gradient: Tensor, a: Tensor, b: Tensor, multiply: Callable) -> list[Tensor | None]:
+def _operands_gradients(
+    ctx: Any, gradient: Tensor, a: Tensor | None, b: Tensor | None, multiply: Callable
+) -> list[Tensor | None]:
     """In a way that autograd and the compiler can follow."""
-    _, alpha, precision = ctx.facts
-    # The gradient of a wider result may be beyond float16's range.
-    working = torch.float32 if a.dtype == torch.float16 and gradient.dtype != a.dtype else a.dtype
+    (_, alpha, precision), working = ctx.facts, next((x.dtype for x in (a, b) if x is not None), gradient.dtype)
+    if working == torch.float16 != gradient.dtype:  # the gradient of a wider result may be beyond float16's range
+        working = torch.float32
+    a, b = (x if x is None else x.to(working) for x in (a, b))
     return [
         found and found.finish(multiply(found.x, found.y, None, None, None, alpha, precision, None))
-        for found in gradients.factors(gradient.to(working), a.to(working), b.to(working), ctx.needs_input_grad)
+        for found in gradients.factors(gradient.to(working), a, b, ctx.outline)
     ]
 
 
@@ -69,8 +72,14 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, call: tuple) -> Tensor:
         """`call` holds the activation, alpha and the precision, a function that gives the result, and its arguments."""
-        ctx.facts, function, arguments = call
-        ctx.save_for_backward(a, b, bias)
+        (ctx.facts, function, arguments), wanted = call, ctx.needs_input_grad
+        ctx.outline = a.shape, b.shape, b.stride(-1) != 1
+        if bias is not None:
+            ctx.bias = bias.shape, bias.dtype
+        if call[0][0] is None:  # a frozen layer need not keep its input
+            ctx.save_for_backward(a if wanted[1] else None, b if wanted[0] else None, None)
+        else:
+            ctx.save_for_backward(a, b, bias)
         return function(*arguments)
 
     @staticmethod
@@ -81,9 +90,10 @@ class _Product(torch.autograd.Function):
         if found := find(activation):
             before = multiply(a, b, bias, gradient.dtype, None, alpha, precision, None)
             (gradient,) = torch.func.vjp(found.in_pytorch, before)[1](gradient)
-        for_bias = gradient.sum_to_size(bias.shape).to(bias.dtype) if wanted[2] else None
+            a, b = a if wanted[1] else None, b if wanted[0] else None
+        for_bias = gradient.sum_to_size(ctx.bias[0]).to(ctx.bias[1]) if wanted[2] else None
         followed = traced or torch.is_grad_enabled() or forward_ad._current_level >= 0
-        both = None if followed else gradients.directly(gradient, a, b, wanted, float(alpha), precision)
+        both = None if followed else gradients.directly(gradient, a, b, ctx.outline, float(alpha), precision)
         return *(both or _operands_gradients(ctx, gradient, a, b, multiply)), for_bias, None
 
 
@@ -125,16 +135,14 @@ def _name(activation: Any) -> str | None:
     return found and found.name
 
 
-# What `torch.compiler.disable` does, but it takes the second to import the compiler only when it is called.
-_name_outside_graph = torch._disable_dynamo(_name)
-
-
 def _divide(activation: Any, tracked: bool) -> tuple[str | None, Callable[[Tensor], Tensor] | None]:
     """The activation by name, for the kernel to fuse, or as a function of the product."""
     if isinstance(activation, tuple) and len(activation) == 2 and torch.compiler.is_compiling():
         return None, activation[1]  # the compiler cannot look into a Triton function, even for its name
-    look_up = _name_outside_graph if torch.compiler.is_compiling() else _name
-    name = activation if isinstance(activation, str | None) else look_up(activation)
+    if isinstance(activation, str | None):
+        name = activation
+    else:
+        name = outside_graph(_name, activation) if torch.compiler.is_compiling() else _name(activation)
     # The gradient needs the values before the activation. Keeping them costs less than a second product.
     return (None, BUILT_IN[name]) if tracked and name is not None and name in BUILT_IN else (name, None)
 
@@ -160,8 +168,12 @@ def through_library(
     """The call under autocast, autograd or `torch.compile`."""
     refuse_tensor_factors(alpha, beta)
     tensors = [x for x in (a, b, bias, out) if x is not None]
-    if not all(isinstance(x, Tensor) for x in tensors):
-        raise TypeError("under torch.compile, rooftune.matmul takes PyTorch tensors only")
+    plain = all(isinstance(x, Tensor) for x in tensors)
+    if in_dynamo() and not (plain and all(isinstance(x, int | float) for x in (alpha, beta))):
+        named = {"out": out, "out_dtype": out_dtype, "bias": bias, "activation": activation, "precision": precision}
+        return outside_graph(registry["gemm"].function, a, b, alpha=alpha, beta=beta, **named, config=config)
+    if not plain:
+        raise TypeError("under torch.export, rooftune.matmul takes PyTorch tensors only")
     refuse_tangents("rooftune.matmul", tensors)
     tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if out is not None and tracked:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rooftune.core.arrays import as_tensor, dtype_name, is_array, same_device
+from rooftune.core.arrays import as_tensor, dtype_name, in_dynamo, is_array, outside_graph, same_device
 from rooftune.core.gpu import gpu_of
 from rooftune.core.keys import bucket
 from rooftune.core.literals import literal
@@ -42,6 +42,8 @@ def _integer(value: Any) -> int:
 
 
 def _modes(nufft_type: int, n_modes: Any) -> tuple[int, ...]:
+    if in_dynamo() and not all(isinstance(x, int) for x in (n_modes if isinstance(n_modes, Sequence) else [n_modes])):
+        return outside_graph(_modes, nufft_type, n_modes)  # it takes NumPy's integers for tensors
     listed = n_modes.tolist() if is_array(n_modes) else n_modes
     try:
         sizes = tuple([_integer(size) for size in (listed if isinstance(listed, Iterable) else [listed])])

@@ -24,6 +24,9 @@ class CpuTransform:
         self.arrays = [
             np.nan_to_num(x.numpy().astype(np.float64), posinf=0, neginf=0) for x in given.points + given.targets
         ]
+        for x in self.arrays if self.problem.type != 3 else ():
+            far = np.abs(x) > 4 * np.pi  # FINUFFT folds by a rounded 2π, and sin and cos by the exact one
+            x[far] = np.arctan2(np.sin(x[far]), np.cos(x[far]))
         self.plans: Cache[tuple[int, bool], Any] = Cache(4)
         self.lock = threading.Lock()
 

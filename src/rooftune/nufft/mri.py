@@ -121,7 +121,8 @@ class Operator(FourierOperatorBase):
         if getattr(array, "requires_grad", False):  # it is being learned, and so changes in place
             return self._here(array, name)
         if name not in self._copies:
-            self._copies[name] = self._here(array, name)
+            with torch.inference_mode(False):  # a backward pass may need it later
+                self._copies[name] = self._here(array, name)
         return self._copies[name]
 
     def _coil_chunks(self) -> list[slice]:

@@ -15,9 +15,12 @@ from rooftune.core.arrays import (
     as_tensor,
     callers_stream,
     dtype_name,
+    in_dynamo,
     kind_of,
+    outside_graph,
     refuse_gradients,
     refuse_tangents,
+    refuse_transforms,
     stream_of,
     through_torch,
 )
@@ -33,7 +36,6 @@ from rooftune.nufft.toeplitz import Normal
 Tensor = torch.Tensor
 
 _NOTHING = nullcontext()
-_in_torch_func = torch._C._are_functorch_transforms_active
 _is_compiling = torch.compiler.is_compiling
 
 
@@ -52,8 +54,7 @@ def _on_stream(handle: int, device: torch.device) -> AbstractContextManager:
 
 def _refuse_other_derivatives(*tensors: Tensor) -> None:
     """The kernels would read past a tangent or a wrapper, and lose it."""
-    if _in_torch_func():
-        raise NotImplementedError("rooftune.nufft does not work under torch.func; use torch.autograd and batch axes")
+    refuse_transforms("rooftune.nufft")
     refuse_tangents("rooftune.nufft", tensors)
 
 
@@ -153,6 +154,8 @@ class Plan:
         kind = kind_of(x)
         if kind == "torch" and not self._stream:
             self._set_points((x, y, z), (s, t, u), check)
+        elif not isinstance(x, Tensor) and in_dynamo():
+            return outside_graph(self.setpts, x, y, z, s, t, u, check=check)
         else:
             with callers_stream([x]), _on_stream(self._stream, (first := as_tensor(x, "x")).device):
                 self._set_points((first, y, z), (s, t, u), check)
@@ -202,6 +205,8 @@ class Plan:
 
     def _run(self, data: Any, out: Any = None, adjoint: bool = False, real: bool = False) -> Any:
         if not (isinstance(data, Tensor) and (out is None or isinstance(out, Tensor))):
+            if in_dynamo():
+                return outside_graph(self._run, data, out, adjoint, real)
             refuse_gradients("a NUFFT of data that is not a PyTorch tensor", *itertools.chain(*self._tracked or ()))
             return through_torch(functools.partial(self._run, adjoint=adjoint, real=real), {"data": data, "out": out})
         if not self._stream:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from rooftune.core.arrays import shape_and_dtype
+from rooftune.core.arrays import in_dynamo, outside_graph, shape_and_dtype
 from rooftune.nufft.plan import Plan
 
 _describing = ContextVar("describing", default=False)
@@ -35,6 +35,8 @@ def _call(
     isign: int,
     options: dict,
 ) -> Any:
+    if in_dynamo() and not (isinstance(data, torch.Tensor) and isinstance(n_modes, int | tuple | list | None)):
+        return outside_graph(_call, nufft_type, points, data, targets, n_modes, out, eps, isign, options)
     dim = len(points)
     shape, dtype = shape_and_dtype(data, "data")
     dtype = _COMPLEX_OF.get(dtype if isinstance(dtype, torch.dtype) else dtype.name, dtype)
@@ -48,7 +50,7 @@ def _call(
         if out is None:
             raise ValueError("a type 1 transform needs n_modes or out")
         n_modes = shape_and_dtype(out, "out")[0][-dim:]
-    elif dim > 1 and not hasattr(n_modes, "__len__"):
+    elif dim > 1 and not getattr(n_modes, "ndim", hasattr(n_modes, "__len__")):
         n_modes = (n_modes,) * dim
     check, real = options.pop("check", True), options.pop("real", False)
     plan = _OneCall(nufft_type, n_modes, math.prod(shape[sets:-item]), eps, isign, dtype, **options)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -107,6 +107,9 @@ class Normal:
         self._made_on = torch.cuda.current_stream(kernel.device) if kernel.is_cuda else None
         self._stream_owners = [stream_owner(self._made_on.cuda_stream)] if self._made_on else []
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a normal operator cannot be copied or pickled; make another with Plan.normal")
+
     def __call__(self, data: Any) -> Any:
         """Apply it to modes, whose leading axes are a batch of any size."""
         if not isinstance(data, Tensor):
@@ -150,10 +153,11 @@ class Normal:
 
 
 def _is_watched(*tensors: Tensor) -> bool:
-    """Whether autograd, the compiler or torch.func must see each step."""
+    """Whether autograd, the compiler, torch.func or a tracer must see each step."""
     return (
         torch.compiler.is_compiling()
         or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
     )

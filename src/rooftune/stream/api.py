@@ -5,7 +5,20 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rooftune.core.arrays import as_tensor, dtype_name, refuse_gradients, same_device, same_dtype, through_torch
+from torch.autograd import forward_ad
+
+from rooftune.core.arrays import (
+    as_tensor,
+    dtype_name,
+    in_dynamo,
+    outside_graph,
+    refuse_gradients,
+    refuse_tangents,
+    refuse_transforms,
+    same_device,
+    same_dtype,
+    through_torch,
+)
 from rooftune.core.cache import PlanCache
 from rooftune.core.declaration import Call
 from rooftune.core.op import Op
@@ -36,7 +49,7 @@ def copy(a: Array, *, out: Array = None, config: Options = None) -> Array:
 
 def mul(c: Array, s: float, *, out: Array = None, config: Options = None) -> Array:
     """`s * c`."""
-    return _run("mul", c, c, float(s), out, config)
+    return _run("mul", c, c, s if type(s) is float else _factor(s), out, config)
 
 
 def add(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Array:
@@ -46,14 +59,14 @@ def add(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Arr
 
 def triad(b: Array, c: Array, s: float, *, out: Array = None, config: Options = None) -> Array:
     """`b + s * c`."""
-    return _run("triad", b, c, float(s), out, config)
+    return _run("triad", b, c, s if type(s) is float else _factor(s), out, config)
 
 
 def nstream(a: Array, b: Array, c: Array, s: float, *, config: Options = None) -> Array:
     """`a += b + s * c`, in place. Returns `a`."""
     if a is None:
         raise TypeError("a must be an array; got None")
-    return _run("nstream", b, c, float(s), a, config)
+    return _run("nstream", b, c, s if type(s) is float else _factor(s), a, config)
 
 
 def dot(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Array:
@@ -61,13 +74,26 @@ def dot(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Arr
     return _run("dot", a, b, 1.0, out, config)
 
 
+def _factor(s: Any) -> float:
+    if isinstance(s, Tensor):
+        refuse_gradients("rooftune.stream", s)
+        refuse_tangents("rooftune.stream", [s])
+    return float(s)
+
+
 def _run(kind: str, x: Array, y: Array, s: float, out: Array, config: Options) -> Array:
+    if in_dynamo():
+        return outside_graph(_run, kind, x, y, s, out, config)
+    if forward_ad._current_level >= 0:
+        refuse_tangents(f"rooftune.stream.{kind}", [z for z in (x, y, out) if isinstance(z, Tensor)])
     try:
         at_x, at_y, at_out = x.data_ptr(), y.data_ptr(), 0 if out is None else out.data_ptr()
         misaligned = (at_x | at_y | at_out) & 15 and (at_x & 15, at_y & 15, at_out & 15)
         key = (kind, x.shape, misaligned, config is None or repr(config))
     except AttributeError:
         key = None
+    except RuntimeError as error:
+        raise TypeError("rooftune.stream takes plain dense tensors: not sparse ones, nor torch.func's") from error
     if key is None:
         if config is None and (result := on_cupy(_bare, (kind, None), (out, x, y), s)) is not None:
             return result
@@ -115,6 +141,7 @@ def _bare(x: Tensor, y: Tensor, out: Tensor | None, kind: str, config: Options) 
 
 
 def _make_plan(kind: str, x: Tensor, y: Tensor, out: Tensor | None, config: Options) -> Plan:
+    refuse_transforms(f"rooftune.stream.{kind}")
     problem = _checked(kind, x, y, out)
     flagged = any(tensor.requires_grad or is_lazy(tensor) for tensor in (x, y, out) if tensor is not None)
 
