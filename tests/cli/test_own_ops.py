@@ -89,6 +89,13 @@ def kernel(x, out):
 @without_gpu
 def test_the_limits_of_the_interpreter_and_of_compiling_alone_are_no_faults(ops):
     cases = "{str(t): lambda t=t: torch.ones(8, dtype=t) for t in (torch.bfloat16, torch.float32)}"
-    body = "out = torch.zeros_like(x); kernel[(1,)](x, out); return out * (2 / out[0].item())"
+    body = "out = torch.zeros_like(x); kernel[(1,)](x, out); return out * (2 / out[0].item() if x.itemsize == 4 else 1)"
     done = python("-m", "rooftune", "check", ops(body, KERNEL, cases), "--configs", 1)
     assert (done.returncode, done.stdout.count("interpreted"), "lacks bfloat16" in done.stdout) == (0, 1, True)
+
+
+@without_gpu
+def test_a_slip_after_a_launch_is_a_fault_though_the_interpreter_cannot_check_the_kernel(ops):
+    file = ops("kernel[(1,)](x, x + 0); return otu", KERNEL, "{'a': lambda: torch.ones(8).bfloat16()}")
+    done = python("-m", "rooftune", "check", file, "--configs", 1)
+    assert (done.returncode, "NameError" in done.stdout) == (1, True)

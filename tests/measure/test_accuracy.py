@@ -219,6 +219,23 @@ def test_ways_to_return_a_written_argument(ours, theirs, right):
     assert (found.fault is None) == right
 
 
+@pytest.mark.parametrize("swapped", [False, True])
+def test_written_arguments_are_paired_in_the_order_of_mutates(swapped):
+    def function(x, a, b, *, config):
+        first, second = (b, a) if swapped else (a, b)
+        first.copy_(x * 2), second.copy_(x * 3)
+        return b, a
+
+    found = verdict(function, lambda x, a, b: (x * 2, x * 3), *torch.randn(3, 9), mutates=("a", "b"))
+    assert bool(found.fault) == swapped
+
+
+def test_an_op_may_use_vmap_and_its_reference_a_parameter():
+    weight = torch.nn.Parameter(torch.ones(3, dtype=torch.float64))
+    ones = torch.vmap(lambda row: torch.ones_like(row))
+    assert verdict(lambda x, *, config: ones(x), lambda x: (weight + 0 * x).numpy(), torch.ones(2, 3)).fault is None
+
+
 def test_writes_past_zeros_and_between_the_rows_of_a_view_are_caught():
     def past_the_end(x, *, config):
         out = torch.zeros_like(x)

@@ -175,6 +175,17 @@ def test_a_checkpoint_is_right_or_refused(finufft):
         return plan.execute(data)
 
     assert relative_error(*torch.autograd.grad(loss(with_its_own_points, again), data), expected) <= 1e-5
+
+    def nested(x, data):
+        plan.setpts(x)
+        return again(plan.execute, data)
+
+    assert relative_error(*torch.autograd.grad(loss(nested, again), data), expected) <= 1e-5
+    unused = list(sets[:1])
+    lazy = again(lambda data: with_its_own_points(unused.pop(), data) if unused else plan.execute(data), data)
+    plan.setpts(sets[1])
+    with pytest.raises(RuntimeError, match="after its plan got other points"):
+        lazy.abs().sum().backward()
     plan.setpts(sets[0])
     mixed = again(plan.execute, data) + again(with_its_own_points, sets[1], data)
     with pytest.raises(RuntimeError, match="after its plan got other points"):

@@ -1,7 +1,6 @@
 """`rooftune bench` and `rooftune check`."""
 
 import itertools
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,30 +11,15 @@ from rich.text import Text
 from rooftune.cli.common import ConfigText, JsonFile, Patterns, Sizes, Targets, code_of, parse_config, show
 from rooftune.core import toolchain
 from rooftune.core.cache import clear_cache
-from rooftune.core.declaration import Call
 from rooftune.core.loading import UsageError, drawn_cases
-from rooftune.core.op import Op
 from rooftune.measure import provenance, record
-from rooftune.measure.benchmark import measure, unchecked
-from rooftune.measure.checker import Checked, check_without_gpu, describe_error, gpu_is_lost, run_checks, runs_on_cpu
+from rooftune.measure.benchmark import measure
+from rooftune.measure.checker import Checked, check_without_gpu, gpu_is_lost, run_checks, runs_on_cpu
 from rooftune.measure.inputs import build
 from rooftune.measure.jobs import Job, jobs
 from rooftune.measure.progress import Steps
 from rooftune.measure.result import Result
 from rooftune.measure.table import plain_table, results_table
-
-
-def _measure(
-    op: Op, call: Call, name: str, config: dict[str, Any] | None, seconds: float, peers: list[str], inspect: bool
-) -> Result:
-    """An op that raises is wrong for this case, and may be right for the next."""
-    failed = unchecked(op, call, name, config)
-    try:
-        return measure(op, call, name, config, seconds, peers, inspect=inspect)
-    except (UsageError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        return replace(failed, fault=describe_error(error))
 
 
 def _measure_all(
@@ -50,7 +34,9 @@ def _measure_all(
                 for name, make in cases.items():
                     steps.begin(f"{op.name} {name}")
                     try:
-                        results.append(_measure(op, build(make), name, config, seconds, peers, inspect))
+                        results.append(
+                            measure(op, build(make), name, config, seconds, peers, inspect=inspect, raising=False)
+                        )
                     except torch.OutOfMemoryError:
                         skipped.append(f"{op.name} {name} skipped: the case and its reference do not fit in GPU memory")
                     if gpu_is_lost():

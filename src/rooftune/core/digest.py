@@ -47,35 +47,43 @@ def _imports(code: CodeType, package: str | None) -> Iterator[str]:
             yield from _imports(constant, package)
 
 
-def _imported_texts(code: CodeType, package: str | None, found: dict[str, list[str] | None]) -> Iterator[str]:
-    """The whole of each module of the user's that a function imports when it runs. None is run for this."""
+def _imported_texts(code: CodeType, package: str | None, found: dict[str, list[str]]) -> Iterator[str]:
+    """The whole of each module of the user's that a function imports when it runs. None is run for this.
+
+    `found` gives the folders to look in for each package's modules, and under "" those for the top level.
+    """
     for name in _imports(code, package):
-        parent = name.rpartition(".")[0]
-        if name in found or name == "rooftune" or (parent and not found.get(parent)):
+        if name in found or not (folders := found.get(name.rpartition(".")[0])):
             continue
-        found[name] = None
-        with suppress(ImportError, ValueError, SyntaxError):
-            spec = PathFinder.find_spec(name, found[parent]) if parent else importlib.util.find_spec(name)
-            if spec is None or is_installed_file(spec.origin or ""):
-                continue
-            found[name] = list(spec.submodule_search_locations or ())
-            if isinstance(spec.loader, SourceFileLoader) and (whole := spec.loader.get_code(name)):
-                yield from _code_texts(whole)
-                yield from _imported_texts(whole, spec.parent, found)
+        found[name] = []
+        with suppress(ImportError, KeyError, SyntaxError):
+            spec = PathFinder.find_spec(name, folders)
+            if spec and name != "rooftune" and not is_installed_file(spec.origin or ""):
+                found[name] = list(spec.submodule_search_locations or ())
+                if isinstance(spec.loader, SourceFileLoader) and (whole := spec.loader.get_code(name)):
+                    yield from _code_texts(whole)
+                    yield from _imported_texts(whole, spec.parent, found)
 
 
-def _definitions(names: dict[str, Any], name: str) -> Iterator[str]:
+def _roots(names: dict[str, Any]) -> list[str]:
+    """A module's folder and the one that holds its package. `sys.path` would vary with how a program is started."""
+    folder = Path(names["__file__"]).resolve().parent if names.get("__file__") else Path.cwd()
+    return [str(folder), str(next(x for x in (folder, *folder.parents) if not (x / "__init__.py").exists()))]
+
+
+def _definitions(names: dict[str, Any], name: str, hops: int = 8) -> Iterator[str]:
     """How a module defines a name. A dict, a list or a class may be a cache or a log, so its value says too much."""
-    module = sys.modules.get(names.get("__name__", ""))
-    if not isinstance(names.get(name), dict | list | set | type) or module is None or is_installed(module):
+    file = names.get("__file__")
+    if not (hops and file and isinstance(names.get(name), dict | list | set | type)) or is_installed_file(file):
         return
-    with suppress(OSError, TypeError, SyntaxError, ImportError):
-        for node in _statements(inspect.getsource(module)):
+    with suppress(OSError, SyntaxError, ValueError, ImportError):
+        for node in _statements(Path(file).read_bytes()):
             if isinstance(node, ast.ImportFrom):
-                origin = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
-                for alias in node.names:
-                    if (alias.asname or alias.name) == name and origin != module.__name__:
-                        yield from _definitions(getattr(sys.modules.get(origin), "__dict__", {}), alias.name)
+                for alias in (alias for alias in node.names if (alias.asname or alias.name) == name):
+                    origin = importlib.util.resolve_name(
+                        "." * node.level + (node.module or ""), names.get("__package__")
+                    )
+                    yield from _definitions(getattr(sys.modules.get(origin), "__dict__", {}), alias.name, hops - 1)
             elif isinstance(node, ast.ClassDef) and node.name == name:
                 yield from (ast.dump(x) for x in node.body if isinstance(x, ast.Assign | ast.AnnAssign))
             elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -85,7 +93,7 @@ def _definitions(names: dict[str, Any], name: str) -> Iterator[str]:
 
 
 @functools.lru_cache(16)
-def _statements(source: str) -> list[ast.stmt]:
+def _statements(source: bytes) -> list[ast.stmt]:
     return ast.parse(source).body
 
 
@@ -127,7 +135,9 @@ def _texts(value: Any, seen: set[int], root: Any = None) -> Iterator[str]:
     elif inspect.isfunction(value) and (value is root or not is_installed(value) or "triton" in value.__globals__):
         yield from _code_texts(value.__code__)
         names = _names_in(value.__code__)
-        yield from _imported_texts(value.__code__, value.__globals__.get("__package__"), {})
+        yield from _imported_texts(
+            value.__code__, value.__globals__.get("__package__"), {"": _roots(value.__globals__)}
+        )
         for name in filter(value.__globals__.__contains__, names):
             yield from _definitions(value.__globals__, name)
         used = [value.__globals__[name] for name in names if name in value.__globals__]

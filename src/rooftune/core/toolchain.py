@@ -147,15 +147,17 @@ class Launched:
 class Launches(list[Launched]):
     attempted = False
     """Whether any kernel was launched, even one that then failed to compile."""
-    failure: Exception | None = None
-    """What the last launch that failed raised."""
 
 
 def beyond_the_interpreter(launches: Launches) -> str:
     """What these kernels use that Triton's interpreter refuses or gets wrong."""
-    marks = {"bf16": "bfloat16 arithmetic", "extern_elementwise": "libdevice", "inline_asm": "inline assembly"}
+    marks = {
+        "bfloat16 arithmetic": r"(arith\.(?!extf|truncf)\w+fp?|math\.\w+|tt\.dot|tt\.atomic_rmw) .*bf16",
+        "libdevice": r"tt\.extern_elementwise",
+        "inline assembly": r"tt\.elementwise_inline_asm",
+    }
     code = "".join(launch.compiled.asm["ttir"] for launch in launches)
-    return " and ".join(name for mark, name in marks.items() if re.search(f"[<x.:_ ]{mark}[> ]", code))
+    return " and ".join(name for name, mark in marks.items() if re.search(mark, code))
 
 
 @dataclass(frozen=True)
@@ -217,11 +219,7 @@ def record_launches(compile_for: Gpu | None = None) -> Iterator[Launches]:
 
     def run_and_record(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
         launches.attempted = True
-        try:
-            compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
-        except Exception as error:
-            launches.failure = error
-            raise
+        compiled = run(kernel, *args, grid=grid, warmup=warmup or compile_for is not None, **kwargs)
         if not warmup:
             if callable(grid):
                 defaults = {parameter.name: parameter.default for parameter in kernel.params if parameter.has_default}

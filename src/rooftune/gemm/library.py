@@ -85,7 +85,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple:
         (gradient,), (a, b, bias), (activation, alpha, precision) = incoming, ctx.saved_tensors, ctx.facts
-        traced, wanted = is_traced(gradient), ctx.needs_input_grad
+        traced, wanted = is_traced(gradient) or torch._C._are_functorch_transforms_active(), ctx.needs_input_grad
         multiply = torch.ops.rooftune.matmul if traced else _run
         if found := find(activation):
             before = multiply(a, b, bias, gradient.dtype, None, alpha, precision, None)

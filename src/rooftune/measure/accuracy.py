@@ -69,6 +69,11 @@ def _is_all_of(value: Any, array: Any) -> bool:
     return alike and x.numel() > 0 and x.is_contiguous() and y.is_contiguous()
 
 
+def _outputs(returned: Leaves, written: list[Any]) -> list[Any]:
+    """What a function returned, then the arguments that it wrote to. Each of those counts once."""
+    return [x for _, x in returned if _is_output(x) and not any(_is_all_of(x, array) for array in written)] + written
+
+
 def _could_replace(value: Any, array: Any) -> bool:
     return isinstance(value, Expected) or (_is_output(value) and tensor_of(value).numel() == as_tensor(array).numel())
 
@@ -94,7 +99,8 @@ class Judge:
         self.expected = self._expected(returned, written)
         if not self.expected:
             raise UsageError(f"the reference of {op.name} returned no array, and mutates= names none")
-        self.pure_outputs = list(filter(self._is_pure_output, range(len(written))))
+        del returned, written  # the reference runs again, and may need their room
+        self.pure_outputs = list(filter(self._is_pure_output, range(len(self._written(call)))))
 
     def _written(self, call: Call) -> list[Any]:
         given = self.op.signature.bind_partial(*call.args, **call.kwargs).arguments
@@ -108,7 +114,7 @@ class Judge:
         again = self._expected(*self._reference((place,))[:2])
         return all(same_values(x.values, y.values) for x, y in zip(again, self.expected, strict=True))
 
-    def _reference(self, poisoned: tuple[int, ...]) -> tuple[Leaves, list[Any], bool]:
+    def _reference(self, poisoned: tuple[int, ...], autograd: bool = False) -> tuple[Leaves, list[Any], bool]:
         """What it returns, the arguments that it may write, and whether it left them as they were."""
         written = self._written(self.call)
         untouched = [x for x in arrays_in(self.call) if self.op.folder and not any(x is other for other in written)]
@@ -117,27 +123,22 @@ class Judge:
         for place in poisoned:
             poison(written[place])
         before = [tensor_of(array).clone() for array in written]
-        with declared(f"the reference of {self.op.name}, given float64 arrays,"), torch.enable_grad():
-            returned = list(_leaves(wide.to(self.op.reference)))
+        try:
+            with declared(f"the reference of {self.op.name}, given float64 arrays,"), torch.set_grad_enabled(autograd):
+                returned = list(_leaves(wide.to(self.op.reference)))
+        except UsageError as error:
+            if autograd or "does not require grad" not in str(error):
+                raise
+            return self._reference(poisoned, autograd=True)
         refuse_hidden_arrays([value for _, value in returned if not isinstance(value, Expected)], "an output")
         fresh = not any(_is_all_of(value, array) for _, value in returned for array in written)
         return returned, written, fresh and all(map(same_values, before, written))
 
     def _expected(self, returned: Leaves, written: list[Any]) -> list[Expected]:
-        outputs = self._outputs(returned, [] if self._replaces else written)
+        outputs = _outputs(returned, [] if self._replaces else written)
+        if self._replaces and not all(map(_could_replace, outputs[::-1], written[::-1])):  # the new values came first
+            outputs.sort(key=lambda value: any(_could_replace(value, array) for array in written))
         return [x if isinstance(x, Expected) else Expected(x) for x in outputs]
-
-    def _outputs(self, returned: Leaves, written: list[Any]) -> list[Any]:
-        """What a function returned, then the arguments that it wrote to. Each of those counts once."""
-        outputs, rest = [], list(written)
-        for value in filter(_is_output, (value for _, value in returned)):
-            same = next((array for array in written if _is_all_of(value, array)), None)
-            if same is None:
-                outputs.append(value)
-            elif self._replaces:  # it keeps its place, which is where the reference returns it
-                outputs.append(same)
-                rest = [array for array in rest if array is not same]
-        return outputs + rest
 
     def _spoil_scratch(self) -> None:
         """Memory that an op keeps between calls would hold the last right config's values. Leave others there."""
@@ -174,7 +175,7 @@ class Judge:
             return Verdict(math.inf, "it changed an argument that mutates= does not name")
         if fault := _misplaced(returned, self._outline):
             return Verdict(math.inf, fault)
-        verdict = self._compare(self._outputs(returned, written), written, contender.is_peer)
+        verdict = self._compare(_outputs(returned, written), written, contender.is_peer)
         if verdict.fault or (fences.intact() and gaps_are_intact(written, self._written(self.call))):
             return verdict
         return Verdict(verdict.error, "it wrote outside an array")

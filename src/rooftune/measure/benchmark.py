@@ -70,10 +70,17 @@ def _best_setting(
     return setting, verdict, Contender.of_peer(peer, setting).start(calls)
 
 
-def checked(op: Op, call: Call, case: str, config: Mapping[str, Any] | None) -> tuple[Result, Judge]:
-    """A result with no times yet."""
+def checked(
+    op: Op, call: Call, case: str, config: Mapping[str, Any] | None, raising: bool = True
+) -> tuple[Result, Judge]:
+    """A result with no times yet. Without `raising`, an exception from the op is its fault."""
     result, judge = unchecked(op, call, case, config), Judge(op, call)
-    verdict = judge(Contender.of_op(op, call, config))
+    try:
+        verdict = judge(Contender.of_op(op, call, config))
+    except Exception as error:
+        if raising or isinstance(error, UsageError | torch.OutOfMemoryError):
+            raise
+        verdict = Verdict(math.inf, describe_error(error))
     result.error, result.fault = verdict.error, verdict.fault
     return result, judge
 
@@ -110,6 +117,7 @@ def measure(
     peers: Collection[str] | None = None,
     parts: bool = True,
     inspect: bool = False,
+    raising: bool = True,
 ) -> Result:
     """Check one call, and time it and these peers (by default, those that are not optional) for about this long.
 
@@ -117,7 +125,7 @@ def measure(
     """
     wanted = {name: peer for name, peer in op.peers.items() if (not peer.optional if peers is None else name in peers)}
     with without_tuning(), torch.no_grad():
-        result, judge = checked(op, call, case, config)
+        result, judge = checked(op, call, case, config, raising)
         if result.ok:
             if inspect:
                 add_code(result, op, call, config)

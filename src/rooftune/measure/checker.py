@@ -31,6 +31,7 @@ Cases = Mapping[str, Callable[[], Any]]
 
 MOST_INTERPRETED_PROGRAMS = 5000
 """The interpreter takes about a millisecond for the smallest program."""
+_NOT_RUN = "its kernels were compiled and not run, so host code that reads their results may fail"
 _TOO_LARGE = "too large for the interpreter: declare a small case in checks="
 _LEAVE_DEVICE_OUT = "There is no GPU here: to be checked on CPU arrays, the op and its cases must not ask for CUDA"
 
@@ -135,13 +136,11 @@ def _compile(op: Op, name: str, case: Callable[[], Any], count: int) -> tuple[li
                 try:
                     Contender.of_op(op, call, config).once(private_copy(call))
                 except Exception as error:
-                    if not launches.attempted and _lacks_gpu(error):
+                    if len(checks) == 1 and not launches.attempted and _lacks_gpu(error):
                         raise
-                    # No kernel has run, so host code that reads a result may fail through no fault of its own.
-                    if op.folder or launches.failure is error or not launches.attempted:
-                        checks[-1].fault = describe_error(error)
-                    else:
-                        checks[-1].note = f"with its kernels compiled and not run, it stopped: {describe_error(error)}"
+                    checks[-1].fault = describe_error(error)
+                    if launches and not (op.folder or type(error).__module__.startswith("triton")):
+                        checks[-1].note = _NOT_RUN
         except Exception as error:
             if not _lacks_gpu(error):
                 raise
@@ -172,6 +171,10 @@ def check_without_gpu(target: str, op: Op, cases: Cases, count: int) -> list[Che
             lacking[name] = "" if op.folder else toolchain.beyond_the_interpreter(launches)
         done += checks
     interpreted = list(_interpret(target, op, list(lacking), count)) if lacking else []
+    right = [(checked.case, checked.config) for checked in interpreted if not checked.fault]
+    for checked in done:
+        if checked.note == _NOT_RUN and (checked.case, checked.config) in right:
+            checked.fault, checked.note = None, ""
     for checked in interpreted:
         if checked.fault and lacking.get(checked.case):
             checked.note = f"Triton's interpreter lacks {lacking[checked.case]}, so only a GPU can check this"

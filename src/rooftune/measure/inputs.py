@@ -229,6 +229,8 @@ class _FencedAllocations(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():  # these have no memory
+            return result
         name = getattr(func, "__name__", "").removeprefix("new_")
         fresh = name.startswith(("empty", "zeros", "ones", "full")) and (kwargs or {}).get("out") is None
         if not (fresh and isinstance(result, torch.Tensor) and result.layout == torch.strided) or result.is_meta:

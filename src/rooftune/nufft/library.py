@@ -115,10 +115,8 @@ def _fake_execute(ticket: Tensor, data: Tensor, near: Any, far: Any, result: Seq
 
 def _remember(ctx: Any, inputs: tuple, output: Tensor) -> None:
     ticket, data, near, far, _, sign, fft_order, adjoint, _ = inputs
-    # A checkpoint must come back with the same ticket, unless it sets the points. A traced ticket has no value.
-    number = int(ticket.item()) if type(ticket) is Tensor else None
-    if number is not None and _holders[number].placement.is_from_this_checkpoint():
-        number = None
+    number = int(ticket.item()) if type(ticket) is Tensor else None  # it has no value while it is traced
+    ctx.hooked = number is not None and _holders[number].placement.hooked
     ctx.facts = number, data.shape, not data.is_complex(), len(near), sign, fft_order, adjoint
     ctx.save_for_backward(ticket, data if near or far else None, *near, *far)
 
@@ -173,7 +171,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple:
     ticket, data, *coordinates = ctx.saved_tensors
     number, shape, real, axes, sign, fft_order, adjoint = ctx.facts
     near, far = coordinates[:axes], coordinates[axes:]
-    if number is not None and number != ticket.item():
+    if number is not None and number != ticket.item() and not (ctx.hooked and redeem(ticket).recomputed):
         raise RuntimeError(
             "a checkpoint ran this NUFFT again after its plan got other points; call setpts inside the checkpoint"
         )

@@ -1,8 +1,6 @@
 """A plan's points: one set for all transforms, or a set for each item of a batch."""
 
-import weakref
 from collections.abc import Mapping, Sequence
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -15,17 +13,13 @@ from rooftune.nufft.transform import Transform
 Tensor = torch.Tensor
 
 
-def _present_checkpoint() -> weakref.ref | None:
-    """Each call of `torch.utils.checkpoint` has a function of its own for saving tensors."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return weakref.ref(hooks[0]) if hooks and isinstance(hooks[0], FunctionType) else None
-
-
 class Placement:
     lent = False
     """Whether an operator has used it since it got its points, so that a backward pass may still need them."""
 
-    _checkpoint: weakref.ref | None = None
+    hooked = recomputed = False
+    """Whether it got its points under hooks on saved tensors, and during a backward pass. A checkpoint that sets
+    points does the first when it runs, and the second when it runs again."""
 
     def __init__(self, config: Mapping[str, Any] | None) -> None:
         self._single, self._batch = Transform(config), Batch(config)
@@ -44,13 +38,10 @@ class Placement:
             self._batch.set_points([make_point_set(problem, *item) for item in items], check)
         else:
             self._single.set_points(make_point_set(problem, points, targets), check)
-        self.target, self._checkpoint = self._batch if sets else self._single, _present_checkpoint()
-
-    def is_from_this_checkpoint(self) -> bool:
-        """If so, running the checkpoint's function again sets the same points again."""
-        return self._checkpoint is not None and self._checkpoint == _present_checkpoint()
+        self.target, self.recomputed = self._batch if sets else self._single, torch._C._current_graph_task_id() >= 0
+        self.hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
     def snapshot(self) -> "Placement":
         copy = Placement(None)
-        copy.target = self.target.snapshot()
+        copy.target, copy.hooked, copy.recomputed = self.target.snapshot(), self.hooked, self.recomputed
         return copy

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from rooftune.core.loading import matches
 from rooftune.measure import timer
 from rooftune.measure.jobs import Key
 from rooftune.measure.record import Record
@@ -149,6 +150,8 @@ def compare_sides(
     changes: list[Change] = [verdicts.change(x.results[0], x.results[1], x.verdict, x.time) for x in outcomes.values()]
     notes = verdicts.circumstances(old, new)
     notes += dict.fromkeys(note for result in old.results + new.results for note in result.notes)
+    cases = [case for _, case in after.keys + before.keys]
+    notes += [f"No case matches {x}." for x in after.request.patterns if not any(matches(name, [x]) for name in cases)]
     if not after.machine.get("gpu") and any(change.verdict == UNTIMED for change in changes):
         notes.append("There is no GPU here, so kernels were compiled for sm_90, and neither checked nor timed.")
     return Comparison(old, new, standard.threshold, changes, notes)
