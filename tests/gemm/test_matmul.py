@@ -8,8 +8,10 @@ from support import relative_error
 
 import rooftune
 from rooftune.gemm.api import OP
+from rooftune.gemm.arguments import shared_constants
+from rooftune.gemm.blocks import view_of
 from rooftune.gemm.cases import sized
-from rooftune.gemm.problem import describe
+from rooftune.gemm.problem import describe, form_of
 
 
 def assert_product(a, b, **options):
@@ -197,6 +199,26 @@ def test_more_than_2_to_the_31_elements(device, method):
     a, b = half((1 << 25) + 72, 64), half(64, 64)
     result = rooftune.matmul(a, b, config=method and {"method": method})
     assert relative_error(result[-300:], a[-300:].double() @ b.double()) < 1e-3
+
+
+@pytest.mark.parametrize("k", [(1 << 31) - 4097, (1 << 31) - 1, 1 << 31, (1 << 31) + 8, 1 << 33])
+def test_sizes_near_2_to_the_31_reach_the_kernel_with_room_for_its_arithmetic(k):
+    x = torch.empty(k, dtype=torch.float16, device="meta")
+    problem = describe(x, x)
+    vector, _ = form = form_of(problem.a, 2)
+    columns, steps_of = view_of(problem.a, problem.batch, form)[1], shared_constants(problem)[4]
+    assert (columns - 3) // 2 * vector == k <= steps_of
+    assert columns >= 1 << 31 or k < 1 << 31
+    assert not steps_of < 1 << 31 <= steps_of + 4095
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("k", [(1 << 31) - 1, 1 << 31])
+def test_vectors_of_2_to_the_31_elements(device, k):
+    x = torch.zeros(k, dtype=torch.float16)
+    x[:5] = x[-7:] = 1
+    assert rooftune.matmul(x, x) == 12
+    assert torch.equal(rooftune.matmul(x[:1], x[None]), x)
 
 
 @pytest.mark.huge

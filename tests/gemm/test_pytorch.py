@@ -1,5 +1,6 @@
 import math
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from support import ROOT, python, relative_error, run_script
 from torch.autograd import forward_ad
 
 import rooftune
+from rooftune.core import workspace
+from rooftune.core.gpu import H100
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -270,3 +273,23 @@ def test_a_users_activation_compiles(tmp_path):
     error, message = printed.splitlines()
     assert float(error) <= 1e-5
     assert "exists in Triton only" in message
+
+
+@pytest.mark.gpu
+def test_a_split_product_runs_in_the_compilers_cuda_graphs(device):
+    def function(a, weight):
+        return rooftune.matmul(a, weight.T, config={"split": 2}) + 1
+
+    compiled, weight = torch.compile(function, mode="reduce-overhead"), torch.randn(512, 4096).half()
+    for a in torch.randn(4, 16, 4096).half():
+        assert relative_error(compiled(a, weight), a.double() @ weight.double().T + 1) <= 1e-3
+
+
+@pytest.mark.parametrize("inductors", [False, True])
+def test_no_workspace_is_kept_from_the_pool_of_the_compilers_graphs(monkeypatch, inductors):
+    from torch._inductor import cudagraph_trees
+
+    manager = SimpleNamespace(stream=SimpleNamespace(cuda_stream=workspace._PER_THREAD_STREAM if inductors else 7))
+    monkeypatch.setattr(cudagraph_trees.get_container(H100.index), "tree_manager", manager)
+    first = workspace.workspace(H100)
+    assert (workspace.workspace(H100) is not first) == inductors

@@ -95,3 +95,9 @@ def test_operands_that_tma_can_read_are_not_copied():
     with pretend(H100), torch.device("meta"):
         assert OP.choose(sized("3000x3000x3000:nt")()).config["operands"] == "in place"
         assert OP.choose(sized("3001x3001x3001:nt")()).config["operands"] == "realigned"
+
+
+def test_the_default_makes_no_copy_that_would_fill_the_card():
+    with pretend(replace(SMALL_CARD, memory_bytes=24 << 30)), torch.device("meta"):
+        kinds = [OP.choose(sized(f"{m}x2056x12515:fp32")()).config["operands"] for m in (26215, 262152)]
+    assert kinds == ["halves", "in place"]

@@ -2,6 +2,7 @@ import copy
 import math
 import sys
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -286,3 +287,31 @@ def test_a_normal_operator_refuses_to_be_copied(device):
     plan.setpts(torch.rand(9))
     with pytest.raises(TypeError, match="cannot be copied"):
         copy.deepcopy(plan.normal())
+
+
+def test_a_setpts_that_is_cut_short_leaves_no_mixture_of_points(kernels, monkeypatch):
+    plan = nufft.Plan(1, 32, eps=1e-4, config={"method": "tiles"}, deterministic=True)
+    x, data = torch.rand(60), torch.randn(60, dtype=C64)
+    plan.setpts(x)
+    expected = plan.execute(data)
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr("rooftune.nufft.records.in_order", mock.Mock(side_effect=torch.OutOfMemoryError))
+        plan.setpts(torch.rand(400))
+    with pytest.raises(RuntimeError, match="cut short"):
+        plan.execute(data)
+    plan.setpts(x)
+    assert torch.equal(plan.execute(data), expected)
+
+
+def test_a_forked_loader_transforms_after_its_parent_has(tmp_path):
+    pytest.importorskip("finufft")
+    script = """
+        import torch, rooftune.nufft as nufft
+        def transform(_):
+            return nufft.nufft2d1(*torch.rand(2, 20000), torch.ones(20000), (256, 256))
+        transform(0)
+        options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 300}
+        (modes,) = torch.utils.data.DataLoader([0], collate_fn=transform, **options)
+        print(round(modes[128, 128].real.item()))
+    """
+    assert run_script(tmp_path, script).strip() == "20000"

@@ -57,6 +57,11 @@ for kind in (1, 2, 3):
         same(ours, whole[..., mine])
     for ours, whole in zip(*(shared for _, shared in found)):
         same(ours, whole)
+plan = distributed.Plan(1, 8, 2, eps=1e-11, dtype="complex128")
+plan.setpts(x[mine])
+whole = nufft.nufft1d1(x, strengths, 8, eps=1e-11)
+same(plan.execute(strengths[:, mine].flatten()), whole)
+same(plan.execute(strengths[0, mine]), whole[0])
 pathlib.Path(f"rank{rank}").write_text(str(checked))
 dist.destroy_process_group()
 """
@@ -69,7 +74,7 @@ def test_the_ranks_together_give_what_one_plan_gives(tmp_path):
     launcher = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"
     done = python(*launcher, "program.py", cwd=tmp_path, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert [(tmp_path / f"rank{rank}").read_text() for rank in range(3)] == ["26"] * 3
+    assert [(tmp_path / f"rank{rank}").read_text() for rank in range(3)] == ["28"] * 3
 
 
 def test_without_a_process_group():

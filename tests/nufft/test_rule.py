@@ -6,10 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rooftune.core.gpu import H100, INTERPRETER
+from rooftune.core.space import Config
 from rooftune.nufft import rule
 from rooftune.nufft.arguments import make_problem
 from rooftune.nufft.declaration import OP
-from rooftune.nufft.problem import fft_size
+from rooftune.nufft.pipeline import Pipeline
+from rooftune.nufft.problem import Way, fft_size
+from rooftune.nufft.space import grid_bytes
 
 GAMING_CARD = replace(H100, name="a card with little float64", capability=(8, 9), sms=76)
 
@@ -58,3 +61,17 @@ def test_fft_sizes_are_even_smooth_and_close(least):
     assert least <= size <= max(2, 1.34 * least)
     assert size % 2 == 0
     assert (2**40 * 27 * 5) % size == 0
+
+
+def test_a_grid_that_would_fill_the_card_gives_way_to_a_smaller_one():
+    card = replace(GAMING_CARD, memory_bytes=24 << 30)
+    large = problem(3, (1024, 11, 1024), 350_000_000, 1e-3, gpu=card)
+    assert grid_bytes(large, rule.default(large)) < card.memory_bytes / 2
+
+
+@pytest.mark.parametrize("count", [1, 8, 32])
+def test_a_large_batch_on_few_points_keeps_a_config_that_reaches_eps(count):
+    few = problem(2, (64, 64, 64), count, 1e-5)
+    pipeline = Pipeline(few, H100, Config(rule.default(few)))
+    better = pipeline.better_config(Way(32))
+    assert better is None or OP.space.refusal(better, few) is None

@@ -154,6 +154,12 @@ def _on_cupys_stream(device: Any) -> Iterator[None]:
         yield
 
 
+def hold_jaxs(arrays: Iterable[Any], beside: torch.Tensor) -> None:
+    """Wait for the kernels on a tensor's device if they read an array of JAX, which reuses one once it is let go."""
+    if beside.is_cuda and not in_dynamo() and "jax" in sys.modules and "jax" in map(kind_of, arrays):
+        torch.cuda.current_stream(beside.device).synchronize()
+
+
 def through_torch(function: Callable[..., torch.Tensor], arrays: dict[str, Any], written: str = "out") -> Any:
     """Call a function of tensors with any arrays, by name. It returns the one named `written`, if given."""
     target = arrays.get(written)
@@ -164,12 +170,11 @@ def through_torch(function: Callable[..., torch.Tensor], arrays: dict[str, Any],
     with callers_stream(given.values()):
         tensors = {name: as_tensor(array, name) for name, array in given.items()}
         result = function(**tensors)
+        hold_jaxs(given.values(), result)
         if target is None:
             return as_kind(result, kind_of(next(iter(given.values()))))
         if needs_copy(target, kind):
             target[...] = as_kind(result, kind)
-        if result.is_cuda and "jax" in map(kind_of, given.values()):
-            torch.cuda.current_stream(result.device).synchronize()  # JAX may reuse an input once it is let go
         return target
 
 

@@ -58,11 +58,16 @@ def gluon_copies() -> tuple[Any, Any]:
     return tma.async_copy_global_to_shared, tma.async_copy_shared_to_global
 
 
+_loading = threading.Lock()
+
+
 def raw_launcher(compiled: Any, grid: int, fixed: tuple) -> Callable[[int, tuple], None]:
     """A function of a stream and the leading arguments that enters Triton's C launcher at once.
 
     Pointers come as integers and TMA descriptors come encoded.
     """
+    with _loading:  # `run` alone takes a load that failed, or is under way in another thread, for a finished one
+        compiled._init_handles()
     launcher = compiled.run
     if launcher.global_scratch_size or launcher.profile_scratch_size:
         raise RuntimeError(f"{compiled.name} asks for scratch memory, which a direct launch does not supply")
@@ -108,7 +113,9 @@ def in_background(kernel: Any, compile_kernel: Callable[[], Any]) -> Callable[[]
 
     # Both are made on first use. The key depends on which kernels were hashed before, and must not vary by chance.
     _ = kernel.cache_key, triton.runtime.driver.active
-    return _compilers.submit(with_launcher).result
+    started = _compilers.submit(with_launcher)
+    # A failure need not come again: Ctrl-C ends the assembler too.
+    return lambda: compile_kernel() if started.exception() else started.result()
 
 
 def encode_descriptor(compiled: Any, position: int, descriptor: Any) -> tuple:

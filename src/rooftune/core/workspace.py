@@ -6,6 +6,7 @@ replayed on any stream at any time, so each capture gets a workspace of its own,
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -74,6 +75,13 @@ def wait_for_stream(gpu: Gpu) -> None:
         torch.accelerator.current_stream(gpu.index).synchronize()
 
 
+def _is_inductors(index: int, stream: int) -> bool:
+    """Whether `torch.compile` makes its CUDA graphs on this stream. It lets nothing but results live in their pool."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    manager = trees and torch._C._is_key_in_tls("tree_manager_containers") and trees.get_manager(index, False)
+    return bool(manager) and manager.stream.cuda_stream == stream  # type: ignore[union-attr]
+
+
 def workspace(gpu: Gpu) -> torch.Tensor:
     """The workspace for one launch on the current stream. Hold on to it until the launch is queued."""
     index = gpu.index
@@ -83,5 +91,6 @@ def workspace(gpu: Gpu) -> torch.Tensor:
     if memory is None:
         memory = torch.empty(COUNTER_BYTES + SCRATCH_BYTES, dtype=torch.uint8, device=gpu.device)
         memory[:COUNTER_BYTES].zero_()
-        _workspaces.put(key, memory)
+        if not _is_inductors(index, stream):
+            _workspaces.put(key, memory)
     return memory

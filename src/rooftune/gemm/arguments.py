@@ -8,6 +8,7 @@ from rooftune.core.launch import Pointer
 from rooftune.gemm import epilogue
 from rooftune.gemm.blocks import view_of
 from rooftune.gemm.problem import Operand, Problem, form_of
+from rooftune.gemm.space import SPACE
 
 
 def shared_leading(problem: Problem) -> list[Any]:
@@ -27,8 +28,10 @@ def shared_constants(problem: Problem) -> tuple:
     form, bias = form_of(problem.c, problem.out_dtype.itemsize), problem.bias
     varies = "" if bias is None else _variation(bias)
     kernel = problem.activation and (problem.activation.kernel or getattr(epilogue, problem.activation.name))
+    # Rounding K up to whole steps must not overflow, and from 2^31 on it has 64 bits. The views say where it ends.
+    k = max(problem.k, 1 << 31) if problem.k > (1 << 31) - max(SPACE["block_k"]) else problem.k
     return (
         *(view_of(problem.c, problem.batch, form), view_of(bias or problem.c, problem.batch)),
-        *(problem.m, problem.n, problem.k, int(any(problem.a.batch_strides)), int(any(problem.b.batch_strides))),
+        *(problem.m, problem.n, k, int(any(problem.a.batch_strides)), int(any(problem.b.batch_strides))),
         *(form, (problem.scaled, problem.accumulating, varies), kernel),
     )

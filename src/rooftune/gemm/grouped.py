@@ -14,6 +14,7 @@ from rooftune.core.arrays import (
     as_tensor,
     callers_stream,
     dtype_name,
+    hold_jaxs,
     in_dynamo,
     kind_of,
     outside_graph,
@@ -93,7 +94,9 @@ def grouped_matmul(a: Sequence[Any], b: Sequence[Any], *, config: Mapping[str, A
         named = _named(a, b)
         with callers_stream(named.values()), nullcontext() if isinstance(a[0], Tensor) else torch._C._DisableAutocast():
             both = [as_tensor(x, name) for name, x in named.items()]
-            return [as_kind(x, kind_of(a[0])) for x in grouped_matmul(both[: len(a)], both[len(a) :], config=config)]
+            results = grouped_matmul(both[: len(a)], both[len(a) :], config=config)
+            hold_jaxs(named.values(), both[0])
+            return [as_kind(x, kind_of(a[0])) for x in results]
     if not both or torch.compiler.is_compiling() or _needs_matmul(both):
         if any(x.ndim != 2 for x in both):
             raise ValueError("each item of a and b must be a matrix")

@@ -16,17 +16,13 @@ from rooftune.gemm.halves import split_operands
 from rooftune.gemm.portable import portable_launch
 from rooftune.gemm.problem import Operand, Problem, form_of
 from rooftune.gemm.realign import realign
-from rooftune.gemm.space import hopper_consumers, prepared, schedule
+from rooftune.gemm.space import copy_bytes, hopper_consumers, prepared, schedule
 
 Product = Callable[[int, int, int, int, float, float], None]
 """Takes the addresses of c, a, b and the bias, then alpha and beta."""
 
 _LINES_ACROSS, _MOST_HELD = 16, 32768
 """A program that splits float32 takes this many lines where they run across memory, and holds this many values."""
-
-
-def _count(problem: Problem, x: Operand) -> int:
-    return problem.batches if any(x.batch_strides) else 1
 
 
 def _realign_launch(problem: Problem, gpu: Gpu, source: Operand, target: Operand) -> Launch:
@@ -37,7 +33,7 @@ def _realign_launch(problem: Problem, gpu: Gpu, source: Operand, target: Operand
     return bind(
         realign,
         gpu,
-        _count(problem, source) * math.prod(blocks),
+        problem.count(source) * math.prod(blocks),
         (Pointer(problem.dtype, source.aligned), Pointer(problem.dtype)),
         *(*blocks, view_of(source, problem.batch, form), view_of(target, problem.batch, (8, "rows"))),
         *(form, 4096 // columns, columns, gpu.hopper),
@@ -57,7 +53,7 @@ def _split_launch(problem: Problem, gpu: Gpu, halves: Problem) -> Launch:
         to, per_lane = ((8, "rows"), 8) if source.column_major else ((form[0], "rows"), 4)
         target = target._replace(columns=-(-problem.k // to[0]) * to[0], batch_strides=(target.plane,))
         pieces = min(8, held // (32 * warps * per_lane))  # fewer would spill, and more are slow to compile
-        programs.append(_count(problem, source) * -(-source.rows // (held // depth)))
+        programs.append(problem.count(source) * -(-source.rows // (held // depth)))
         views.append((view_of(source, problem.batch, form), view_of(target, (1,), to)))
         forms.append((form, to))
         blocks.append((held // depth, depth // pieces, pieces, depth >= problem.k))
@@ -104,9 +100,8 @@ def product(problem: Problem, gpu: Gpu, config: Config) -> Product:
 
     # One temporary holds it all: the partial tiles, the copies of a and b, their summaries, and the doubts.
     pairs, halved = ((problem.a, inner.a), (problem.b, inner.b)), inner.halved
-    sizes = [plan.partial_bytes]
-    sizes += [2 * (1 + halved) * _count(problem, x) * copy.plane * (halved or copy != x) for x, copy in pairs]
-    sizes += [8 * _count(problem, x) * lines * halved for x, lines in ((problem.a, problem.m), (problem.b, problem.n))]
+    sizes = [plan.partial_bytes, *copy_bytes(problem, config["operands"])]
+    sizes += [8 * problem.count(x) * lines * halved for x, lines in ((problem.a, problem.m), (problem.b, problem.n))]
     sizes += [8 * plan.tiles * halved]
     offsets = itertools.accumulate((-(-size // 256) * 256 for size in sizes), initial=0)
     _, a_copy, b_copy, a_summary, b_summary, doubts, size = offsets

@@ -203,7 +203,7 @@ def portable_launch(problem: Problem, gpu: Gpu, config: Config, only_doubtful: b
     """A launch that takes the addresses of a, b and c, and then the shared arguments."""
     a_form, b_form = (form_of(x, problem.operand_dtype.itemsize) for x in (problem.a, problem.b))
     block_m, block_n, warps = config["block_m"], config["block_n"], portable_warps(config, problem)
-    plan = schedule(config, problem)
+    plan, tiles_m = schedule(config, problem), -(-problem.m // block_m)
     a, b = (x._replace(batch_strides=(x.plane,)) if problem.halved else x for x in (problem.a, problem.b))
     return bind(
         portable_matmul,
@@ -212,7 +212,7 @@ def portable_launch(problem: Problem, gpu: Gpu, config: Config, only_doubtful: b
         [*(Pointer(problem.operand_dtype, x.aligned) for x in (problem.a, problem.b)), *shared_leading(problem)],
         *shared_constants(problem),
         *(view_of(a, problem.batch, a_form), view_of(b, problem.batch, b_form)),
-        *(-(-problem.m // block_m), -(-problem.n // block_n), config["group"], plan.parts),
+        *(tiles_m, -(-problem.n // block_n), min(config["group"], tiles_m), plan.parts),
         *(a_form, b_form, (block_m, block_n, config["block_k"], warps)),
         config["operands"]
         if config["operands"] in ("halves", "widened")

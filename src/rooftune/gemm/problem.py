@@ -70,7 +70,10 @@ def form_of(x: Operand, itemsize: int) -> Form:
     """The widest access, and the axis along which memory runs. See blocks.py."""
     stored = x.stored
     run = "neither" if stored.columns > 1 and stored.column_stride != 1 else "columns" if x.column_major else "rows"
-    return math.gcd(x.vector(itemsize), stored.columns), run
+    vector = math.gcd(x.vector(itemsize), stored.columns)
+    while stored.columns >= 1 << 31 and stored.columns // vector < 1 << 30:  # it would travel in 32 bits, and overflow
+        vector //= 2
+    return vector, run
 
 
 class Problem(NamedTuple):
@@ -124,6 +127,10 @@ class Problem(NamedTuple):
         """How many different ones an operand has."""
         sizes, strides = (*self.batch, x.rows, x.columns), (*x.batch_strides, x.row_stride, x.column_stride)
         return math.prod(size if step else min(size, 1) for size, step in zip(sizes, strides, strict=True))
+
+    def count(self, x: Operand) -> int:
+        """How many matrices a copy of an operand has."""
+        return self.batches if any(x.batch_strides) else 1
 
     def tiles(self, block_m: int, block_n: int) -> int:
         return self.batches * -(-self.m // block_m) * -(-self.n // block_n)

@@ -11,6 +11,7 @@ from rooftune.gemm.space import (
     CONSTRAINTS,
     SPACE,
     Values,
+    copy_bytes,
     gpu_for,
     is_vector,
     schedule,
@@ -20,6 +21,8 @@ from rooftune.gemm.space import (
 
 MOST_DEFAULT_PARTIAL_BYTES = 9 << 20
 """Only a tuned or given config may take more."""
+_SHARE_FOR_COPIES = 0.25
+"""Of the card's memory. A larger copy of the operands may well not fit beside them."""
 
 _HOPPER = [(128, 256, 64), (192, 128, 64), (128, 128, 64), (64, 256, 64), (192, 64, 64), (128, 64, 128)]
 _HOPPER += [(64, 128, 128), (64, 64, 128), (64, 64, 64)]
@@ -64,6 +67,8 @@ def _suits(side: int, size: int, least: int) -> bool:
 def _tiles(problem: Problem, given: Values) -> Iterator[dict[str, Any]]:
     """A few tiles for each way to the result, each with as many stages as pay, and no split."""
     for method, operands, tiles in _ways(problem, bool(given)):
+        if not given and sum(copy_bytes(problem, operands)) > _SHARE_FOR_COPIES * gpu_for(problem).memory_bytes:
+            continue
         least = 16 if method == "portable" else 64
         for m, n, k in tiles:
             if given or (_suits(m, problem.m, least) and _suits(n, problem.n, least)):

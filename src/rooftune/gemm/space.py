@@ -70,6 +70,13 @@ def prepared(problem: Problem, operands: str) -> Problem:
     return problem
 
 
+def copy_bytes(problem: Problem, operands: str) -> list[int]:
+    """The memory that the copies of a and b take."""
+    inner = prepared(problem, operands)
+    pairs = (problem.a, inner.a), (problem.b, inner.b)
+    return [2 * (1 + inner.halved) * problem.count(x) * copy.plane * (inner.halved or copy != x) for x, copy in pairs]
+
+
 class Schedule(NamedTuple):
     tiles: int
     steps: int

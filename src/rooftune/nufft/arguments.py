@@ -18,6 +18,7 @@ from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import PointSet, Problem, Span, eps_floor, not_finite
 
 LONGEST_AXIS = 1 << 28
+_LONGEST_OF_TYPE_3 = LONGEST_AXIS // 3
 LOOSEST_EPS = 0.1
 
 IGNORED_OPTIONS = frozenset(
@@ -97,6 +98,8 @@ def make_problem(
     spread_only = bool(options.get("gpu_spreadinterponly"))
     if spread_only and nufft_type == 3:
         raise ValueError("gpu_spreadinterponly is for types 1 and 2")
+    if spread_only and 0 in modes:
+        raise ValueError(f"with gpu_spreadinterponly, n_modes is the grid, and cannot be empty; got {modes}")
     return Problem(
         int(nufft_type),
         modes,
@@ -193,7 +196,7 @@ def _with_spans(given: PointSet) -> PointSet:
     # The smallest grid that could do has 1.25² cells per mode along each axis.
     needed = math.prod(1.25**2 * size for size in modes) * 8
     room = problem.gpu.memory_bytes if problem.gpu else 1 << 40
-    if needed > room or max(modes) > LONGEST_AXIS // 3:
+    if needed > room or max(modes) > _LONGEST_OF_TYPE_3:
         raise too_large(tuple(modes), needed)
     sizes = tuple(bucket(math.ceil(size), per_octave=16) for size in modes)
     problem = problem._replace(
@@ -203,8 +206,10 @@ def _with_spans(given: PointSet) -> PointSet:
 
 
 def too_large(modes: tuple[float, ...], needed: float) -> ValueError:
+    long = max(modes) > _LONGEST_OF_TYPE_3
+    cause = f"and an axis cannot fit more than {_LONGEST_OF_TYPE_3:.3g} modes" if long else "which cannot fit"
     return ValueError(
-        f"this type 3 transform needs a grid of at least {needed / 1e9:.3g} GB, which cannot fit: the extent of the "
+        f"this type 3 transform needs a grid of at least {needed / 1e9:.3g} GB, {cause}: the extent of the "
         f"points times that of the targets amounts to {' × '.join(f'{size:.3g}' for size in modes)} modes. "
         "Split the points or the targets into compact groups, and add the results."
     )

@@ -27,13 +27,13 @@ class CpuTransform:
         for x in self.arrays if self.problem.type != 3 else ():
             far = np.abs(x) > 4 * np.pi  # FINUFFT folds by a rounded 2π, and sin and cos by the exact one
             x[far] = np.arctan2(np.sin(x[far]), np.cos(x[far]))
-        self.plans: Cache[tuple[int, bool], Any] = Cache(4)
+        self.plans: Cache[tuple[int, int], Any] = Cache(4)
         self.lock = threading.Lock()
 
     def coordinates(self) -> torch.Tensor:
         return torch.from_numpy(np.stack(self.arrays)).masked_fill(self.broken, torch.nan)
 
-    def _plan(self, transforms: int, deterministic: bool) -> Any:
+    def _plan(self, transforms: int, threads: int) -> Any:
         import finufft
 
         problem = self.problem
@@ -44,14 +44,15 @@ class CpuTransform:
         options = {"modeord": int(problem.fft_order), "upsampfac": 2.0 if eps > 1e-13 else 2.5}
         if problem.spread_only:
             options, eps = {"spreadinterponly": 1, "upsampfac": problem.upsampling or 2.0}, problem.eps
-        options |= {"showwarn": 0, "nthreads": int(deterministic)}  # its threads add in any order; 0 means all
+        options |= {"showwarn": 0, "nthreads": threads}
         modes = problem.dim if problem.type == 3 else problem.modes
         plan = finufft.Plan(problem.type, modes, transforms, eps, problem.sign, "complex128", **options)
         plan.setpts(**dict(zip("xyz"[: problem.dim] + "stu", self.arrays, strict=False)))
         return plan
 
     def execute(self, data: torch.Tensor, out: torch.Tensor, way: Way) -> None:
-        problem, key = self.problem, (way.transforms, way.deterministic)
+        # Its threads add in any order. PyTorch allows a DataLoader's worker one, and more would hang after the fork.
+        problem, key = self.problem, (way.transforms, 1 if way.deterministic else torch.get_num_threads())
         values = data.detach().to(torch.complex128).reshape(way.transforms, *self.given.shapes(way.adjoint)[0]).numpy()
         with self.lock:
             plan = self.plans.get(key) or self.plans.put(key, self._plan(*key))

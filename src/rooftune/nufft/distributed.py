@@ -67,6 +67,10 @@ class Plan(plan.Plan):
     def _apply(self, data: Tensor, out: Tensor | None, adjoint: bool, real: bool) -> Tensor:
         if self._problem.reverses(adjoint):
             return super()._apply(_Share.apply(data, self._group), out, adjoint, real)
+        if data.ndim == 1 and self.n_trans > 1 and self._counts:
+            # cuFINUFFT's flat batch. A rank with no points cannot tell it from a single transform.
+            flat = _add_up(data.new_full((1,), len(data) > self._counts[1], dtype=torch.int32), self._group)
+            data = data.view(self.n_trans, 0) if not len(data) and flat.item() else data
         part = super()._apply(data, out, adjoint, real)
         if part.is_contiguous() and not (part.requires_grad or is_lazy(part)):
             return _add_up(part, self._group)

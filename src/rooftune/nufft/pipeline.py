@@ -116,6 +116,12 @@ class Pipeline:
 
         A call cannot wait for that one's trial, so it is one that needs none.
         """
+        try:
+            return self._better_config(way)
+        except ConfigError:  # the other direction has its own margin of accuracy, and may lack the config
+            return None
+
+    def _better_config(self, way: Way) -> Config | None:
         problem, proven = self.problem, trust.proven(self.gpu)
         if self.config["sort"] or problem.type == 3 or problem.spread_only:
             return None
@@ -129,12 +135,7 @@ class Pipeline:
         if problem.type != 2 or not way.adjoint or not proven:
             return None
         # Spreading wants sorted points. With the same grid and window, the two directions stay exact adjoints.
-        try:
-            config = rule.default(
-                problem._replace(type=1), {name: self.config[name] for name in ("upsampling", "precision")}
-            )
-        except ConfigError:
-            return None
+        config = rule.default(problem._replace(type=1), {x: self.config[x] for x in ("upsampling", "precision")})
         same = [grid[:2] for grid in grids(problem, config, short=True) or ()] == [self.stages[0].grid[:2]]
         return Config(config) if config["sort"] and same else None
 

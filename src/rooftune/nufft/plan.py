@@ -15,8 +15,10 @@ from rooftune.core.arrays import (
     as_tensor,
     callers_stream,
     dtype_name,
+    hold_jaxs,
     in_dynamo,
     kind_of,
+    needs_copy,
     outside_graph,
     refuse_gradients,
     refuse_tangents,
@@ -139,7 +141,7 @@ class Plan:
 
     def _ticket(self) -> Tensor:
         if self._counts is None:
-            raise RuntimeError("the plan has no points yet: call setpts first")
+            raise RuntimeError("the plan has no points yet, or its last setpts was cut short: call setpts first")
         ticket = self._own_ticket if self._compiled_ticket is None else self._compiled_ticket
         return library.issue(self._placement()) if ticket is None else ticket
 
@@ -154,12 +156,20 @@ class Plan:
         kind = kind_of(x)
         if kind == "torch" and not self._stream:
             self._set_points((x, y, z), (s, t, u), check)
+            hold_jaxs((y, z, s, t, u), x)
         elif not isinstance(x, Tensor) and in_dynamo():
             return outside_graph(self.setpts, x, y, z, s, t, u, check=check)
         else:
             with callers_stream([x]), _on_stream(self._stream, (first := as_tensor(x, "x")).device):
-                self._set_points((first, y, z), (s, t, u), check)
+                self._refuse_copies(x, y, z, s, t, u)
+                self._set_points((x if kind == "jax" else first, y, z), (s, t, u), check)
+                hold_jaxs((x, y, z, s, t, u), first)
         self._kind = kind
+
+    def _refuse_copies(self, *arrays: Any) -> None:
+        """CuPy would make them on its own stream, with no moment for the caller to order that after `gpu_stream`."""
+        if self._stream and any(kind_of(x) == "cupy" and needs_copy(x, "cupy") for x in arrays):
+            raise ValueError("with gpu_stream, CuPy arrays cannot have negative or misaligned strides; pass a copy")
 
     def _set_points(self, given_points: tuple, given_targets: tuple, check: bool) -> None:
         problem = self._problem
@@ -189,7 +199,12 @@ class Plan:
         elif self._own.lent and self._own_ticket is not None:
             number, self._own_ticket, self._own.lent = int(self._own_ticket), library.issue(self._own), False
             library.detach(number)
-        self._own.set_points(self._problem, points, targets, check)
+        try:
+            self._own.set_points(self._problem, points, targets, check)
+        except BaseException as error:
+            if not isinstance(error, ValueError):  # it is no refusal, so some of the old points may be overwritten
+                self._counts = None
+            raise
         self._compiled_ticket = None
 
     def execute(self, data: Any, out: Any = None, *, real: bool = False) -> Any:
@@ -208,7 +223,10 @@ class Plan:
             if in_dynamo():
                 return outside_graph(self._run, data, out, adjoint, real)
             refuse_gradients("a NUFFT of data that is not a PyTorch tensor", *itertools.chain(*self._tracked or ()))
-            return through_torch(functools.partial(self._run, adjoint=adjoint, real=real), {"data": data, "out": out})
+            self._refuse_copies(data, out)
+            run = functools.partial(self._run, adjoint=adjoint, real=real)
+            with _on_stream(self._stream, self._device()) if self._stream and kind_of(data) == "jax" else _NOTHING:
+                return through_torch(run, {"data": data, "out": out})
         if not self._stream:
             return self._apply(data, out, adjoint, real)
         with _on_stream(self._stream, data.device):
@@ -261,14 +279,15 @@ class Plan:
         `weights` holds a real number for each point, and defaults to ones.
         """
         with callers_stream([weights]), _on_stream(self._stream, self._device()):
-            weights = weights if weights is None else as_tensor(weights, "weights")
-            return Normal(
+            normal = Normal(
                 self._problem,
                 self._coordinates("normal"),
-                weights,
+                weights if weights is None else as_tensor(weights, "weights"),
                 self._sibling,
                 functools.partial(_on_stream, self._stream),
             )
+            hold_jaxs([weights], normal.spectrum)
+            return normal
 
     def density_weights(self, iterations: int = 30) -> Any:
         """For each point, its share of the periodic box [-π, π)^dim, so that Aᴴ W A is near the identity.

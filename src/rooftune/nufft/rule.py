@@ -97,6 +97,7 @@ def modelled_time(problem: Problem, config: Values, gpu: Gpu) -> float:
     if not problem.spread_only:
         awkward = 1.2 if any(side % 5 == 0 for side in stages[-1].shape) else 1
         total += problem.transforms * size * awkward * (2.7, 2.1, 1.8)[problem.dim - 1]
+    total *= max(1, 3 * size / gpu.memory_bytes) ** 4  # a grid must leave room for the data
     # An upsampling above 2 must not buy speed with memory that users of other libraries would not expect.
     return total * (1 if config["upsampling"] <= 2 else 4 if size > max(1 << 22, 2 * problem.points) else 1.05)
 

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
 
 from rooftune.core import trust
-from rooftune.core.arrays import dtype_name, refuse_gradients, same_device, stream_owner, through_torch
+from rooftune.core.arrays import dtype_name, kind_of, refuse_gradients, same_device, stream_owner, through_torch
 from rooftune.core.gpu import INTERPRETER, Gpu, gpu_of
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import Problem, Shape, eps_floor, fft_size
@@ -114,7 +114,8 @@ class Normal:
         """Apply it to modes, whose leading axes are a batch of any size."""
         if not isinstance(data, Tensor):
             refuse_gradients("a normal operator on data that is not a PyTorch tensor", self.spectrum)
-            return through_torch(self, {"data": data})
+            with self._on_stream(self.spectrum.device) if kind_of(data) == "jax" else nullcontext():
+                return through_torch(self, {"data": data})
         problem = self._problem
         result_type(problem, data, None, real=False)
         if self._sets:

@@ -130,9 +130,9 @@ class Transform:
             else:
                 pipeline = pipeline_for(given, self.wanted_config)
                 reuse = self.placed if pipeline is self.pipeline and self._streams.keys() == stream.keys() else None
-            self.placed = pipeline.set_points(given, check and not capturing, reuse)
-            if given.problem.deterministic or _deterministic():
-                self.placed = pipeline.in_order(self.placed, in_place=True)
+            placed = pipeline.set_points(given, check and not capturing, reuse)
+            ordering = given.problem.deterministic or _deterministic()
+            self.placed = pipeline.in_order(placed, in_place=True) if ordering else placed
             if pipeline is not self.pipeline:
                 self._checked = {}
             self._on_cpu, self.pipeline, self._streams = None, pipeline, stream
