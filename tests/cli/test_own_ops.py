@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import python
 
+from rooftune.core import store
+
 HEAD = "import functools, sys, time, torch, triton, triton.language as tl, rooftune\n"
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="this is how a machine without a GPU checks")
 
@@ -99,3 +101,11 @@ def test_a_slip_after_a_launch_is_a_fault_though_the_interpreter_cannot_check_th
     file = ops("kernel[(1,)](x, x + 0); return otu", KERNEL, "{'a': lambda: torch.ones(8).bfloat16()}")
     done = python("-m", "rooftune", "check", file, "--configs", 1)
     assert (done.returncode, "NameError" in done.stdout) == (1, True)
+
+
+def test_a_file_of_ops_stands_for_its_own_entries_only(command, ops):
+    store.save(other := store.Entry("twice", "float32[4]", "CPU", {"m": 3}, source="another project's"))
+    command("tune", ops(), "--budget", 600)
+    status, out, _ = command("configs", "clear", ops())
+    assert (status, "1 removed" in out, "1 tuned for other source" in out) == (0, True, True)
+    assert store.read(store.user_file()) == [other]

@@ -1,4 +1,9 @@
+import enum
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
+import torch
 from support import python
 
 import rooftune
@@ -73,3 +78,41 @@ def test_the_digest_follows_what_the_function_uses(source):
         return rooftune.op(space={}, reference=abs)(names["f"]).digest
 
     assert digest("2") == digest("2") != digest("3")
+
+
+@dataclass
+class Options:
+    unroll: int
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (torch.sin, torch.cos),
+        (torch.nn.functional.relu, torch.nn.functional.silu),
+        (np.sin, np.cos),
+        (np.float32, np.float64),
+        (np.int64(1), np.int64(2)),
+        (np, torch),
+        tuple(enum.Enum("Mode", "A B")),
+        ([1], [2]),
+        ({"n": 1}, {"n": 2}),
+        (Options(1), Options(2)),
+    ],
+)
+def test_ops_from_one_factory_differ_by_what_they_capture(pair):
+    def make(captured):
+        return rooftune.op(space={}, reference=abs)(lambda x, *, config: captured)
+
+    assert make(pair[0]).digest == make(pair[0]).digest != make(pair[1]).digest
+
+
+def test_a_captured_cache_leaves_the_digest_alone_and_the_standard_of_judgement_does_not():
+    def make(**declaration):
+        cache = {}
+        return rooftune.op(space={}, **{"reference": abs} | declaration)(lambda x, *, config: cache.setdefault(x, x))
+
+    used = make()
+    used(1)
+    assert used.digest == make().digest
+    assert len({used.digest, make(tolerance=1e-7).digest, make(reference=round).digest}) == 3

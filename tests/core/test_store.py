@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from rooftune.cli import main
 from rooftune.core import store
 from rooftune.core.gpu import H100, pretend
 from rooftune.core.op import registry
+from rooftune.core.space import plain
 
 X = torch.ones(100)
 
@@ -186,3 +188,22 @@ def test_every_shipped_entry_is_a_config_of_its_op():
     for entry in (entry for path in paths for entry in store.read(path)):
         assert entry.gpu in ("H100", "H200")
         assert registry[entry.op].space.plain(registry[entry.op].space.config(entry.config)) == entry.config
+
+
+def test_a_stored_value_names_no_address():
+    def choices():
+        return [functools.partial(lambda n: n, n) for n in (1, 2)] + [Holder(1), Holder(2)]
+
+    stored, later = ([plain(value) for value in values] for values in (choices(), choices()))
+    assert (stored, len(set(stored))) == (later, 4)
+
+
+class Holder:
+    def __init__(self, n):
+        self.n = n
+
+
+def test_a_file_is_written_through_a_link(tmp_path):
+    (tmp_path / "link.json").symlink_to(tmp_path / "real.json")
+    store.write(tmp_path / "link.json", entries := [entry_for(declare())])
+    assert store.read(tmp_path / "real.json") == entries

@@ -294,6 +294,10 @@ def test_a_setpts_that_is_cut_short_leaves_no_mixture_of_points(kernels, monkeyp
     x, data = torch.rand(60), torch.randn(60, dtype=C64)
     plan.setpts(x)
     expected = plan.execute(data)
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr("rooftune.nufft.placement.make_point_set", mock.Mock(side_effect=RuntimeError))
+        plan.setpts(torch.rand(400))
+    assert torch.equal(plan.execute(data), expected)
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
         patch.setattr("rooftune.nufft.records.in_order", mock.Mock(side_effect=torch.OutOfMemoryError))
         plan.setpts(torch.rand(400))

@@ -50,3 +50,12 @@ def test_a_listed_space_a_start_and_a_huge_space():
 def test_no_valid_config():
     with pytest.raises(rooftune.ConfigError, match="no valid config"):
         minimise({"a": [1]}, bowl, 5, valid=lambda config: False)
+
+
+def test_infinite_values_lists_and_starts_that_are_not_allowed():
+    assert minimise({"x": [1, 2, 4, math.inf], "y": range(5)}, lambda c: c["y"], 20).cost == 0
+    assert minimise({"x": range(3)}, lambda c: c["x"], 9, valid=lambda c: c["x"] > 0, start=[{"x": 0}]).cost == 1
+    listed = [{"t": [1, 2], "n": 2}, {"t": [2, 2], "n": 1}]
+    assert minimise(listed, lambda c: c["t"][0] + c["n"], 9, start=[{"t": [1, 2], "n": 1}]).cost == 3
+    with pytest.raises(ValueError, match="the same parameters"):
+        minimise([{"a": 1}, {"a": 1, "b": 2}], len, 9)

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import signal
@@ -300,3 +301,14 @@ def test_built_in_ops_and_a_plan_on_its_own_points(device):
         assert explained.kernels
         assert explained.bound in ("memory", "arithmetic", "launch")
     assert plan.config == tuned.config
+
+
+def test_threads_inside_tuning_take_turns():
+    ops = [rooftune.op(space={"n": [1]}, reference=abs, name=x)(lambda x, *, config: abs(x)) for x in "ab"]
+
+    async def both():
+        return await asyncio.gather(*(asyncio.to_thread(op, torch.ones(3)) for op in ops))
+
+    with rooftune.tuning(600):
+        asyncio.run(both())
+    assert [op.choose(rooftune.Call(torch.ones(3))).source for op in ops] == ["tuned"] * 2

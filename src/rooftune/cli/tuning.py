@@ -1,6 +1,7 @@
 """`rooftune tune`, `rooftune explain` and `rooftune configs`."""
 
 import shutil
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -117,22 +118,29 @@ def explain(
 configs = typer.Typer(help="List, export and clear tuned configs.", no_args_is_help=True)
 
 
-def _op_names(targets: list[str] | None) -> list[str]:
-    return [name for x in targets or () for name in ([op.name for op in load(x)] if ".py" in x else [x])]
+OpNames = Annotated[list[str] | None, typer.Argument(help="Only these ops, families or files of ops. Default: all.")]
 
 
-OpNames = Annotated[
-    list[str] | None, typer.Argument(help="Only these ops, families or files of ops. Default: all.", callback=_op_names)
-]
+class _Wanted:
+    """Which entries some names or files stand for. Another project may have an op of the same name as a file's."""
+
+    def __init__(self, targets: list[str] | None) -> None:
+        self.sources = {op.name: op.digest for x in targets or () if ".py" in x for op in load(x)}
+        self.names = [x for x in targets or () if ".py" not in x]
+
+    def __call__(self, entry: store.Entry) -> bool:
+        if entry.op in self.names or entry.op.partition(".")[0] in self.names or not (self.names or self.sources):
+            return True
+        return entry.op in self.sources and entry.source in ("", self.sources[entry.op])
+
+    def left_out(self, entries: list[store.Entry]) -> list[str]:
+        others = Counter(entry.op for entry in entries if entry.op in self.sources and not self(entry))
+        return [f"{n} tuned for other source left out; give the name {op} to take them too" for op, n in others.items()]
 
 
-def _chosen(entry: store.Entry, ops: list[str] | None) -> bool:
-    return not ops or entry.op in ops or entry.op.partition(".")[0] in ops
-
-
-def _own_entries(ops: list[str] | None) -> list[store.Entry]:
+def _own_entries() -> list[store.Entry]:
     path = store.user_file()
-    return [entry for entry in (store.read(path) if path.exists() else []) if _chosen(entry, ops)]
+    return store.read(path) if path.exists() else []
 
 
 @configs.command("list")
@@ -142,7 +150,7 @@ def list_configs(
 ) -> None:
     """List the tuned configs."""
     path = file or lookup.frozen_file()
-    entries = [entry for entry in store.read(path) if _chosen(entry, ops)] if path else _own_entries(ops)
+    wanted, entries = _Wanted(ops), store.read(path) if path else _own_entries()
     rows = [
         (
             x.op,
@@ -153,10 +161,10 @@ def list_configs(
             duration(x.seconds) if x.seconds else "",
             f"{x.default_seconds / x.seconds:.2f}x" if x.seconds and x.default_seconds else "",
         )
-        for x in entries
+        for x in filter(wanted, entries)
     ]
     table = plain_table(("op", "problem", "GPU", "Triton", "config", "time", "over default"), rows, left=5)
-    show(*[table] * bool(rows), f"{len(rows)} in {path or store.user_file()}")
+    show(*[table] * bool(rows), f"{len(rows)} in {path or store.user_file()}", *wanted.left_out(entries))
 
 
 @configs.command()
@@ -165,17 +173,18 @@ def export(
     ops: OpNames = None,
 ) -> None:
     """Add the tuned configs to a file that a team can commit, and freeze with ROOFTUNE_CONFIGS=FILE."""
-    entries = _own_entries(ops)
-    if not entries:
-        raise UsageError(f"nothing is tuned{' for ' + ', '.join(ops) if ops else ''}; see `rooftune configs list`")
+    wanted = _Wanted(ops)
+    if not (entries := list(filter(wanted, _own_entries()))):
+        names = ", ".join([*wanted.names, *wanted.sources])
+        raise UsageError(f"nothing is tuned{names and ' for ' + names}; see `rooftune configs list`")
     store.write(file, [*(store.read(file) if file.exists() else []), *entries])
-    show(f"{len(entries)} written to {file}")
+    show(f"{len(entries)} written to {file}", *wanted.left_out(_own_entries()))
 
 
 @configs.command()
 def clear(ops: OpNames = None) -> None:
     """Forget tuned configs, and the trials that searches would resume from."""
-    removed = store.remove(lambda entry: _chosen(entry, ops))
-    for name in {*(entry.op for entry in removed), *ops} if ops else [""]:
+    removed = store.remove(wanted := _Wanted(ops))
+    for name in {*(entry.op for entry in removed), *wanted.names, *wanted.sources} if ops else [""]:
         shutil.rmtree(journal.folder(name), ignore_errors=True)
-    show(f"{len(removed)} removed from {store.user_file()}")
+    show(f"{len(removed)} removed from {store.user_file()}", *wanted.left_out(_own_entries()))

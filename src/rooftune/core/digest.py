@@ -1,6 +1,7 @@
 """A digest of an op's source, which tells whether a tuned config is still for the same code."""
 
 import ast
+import dataclasses
 import dis
 import functools
 import hashlib
@@ -10,10 +11,13 @@ import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from enum import Enum
 from importlib.machinery import PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType
 from typing import Any
+
+import numpy as np
 
 from rooftune.core.keys import SCALARS, is_installed, is_installed_file
 
@@ -109,8 +113,8 @@ def _texts(value: Any, seen: set[int], root: Any = None) -> Iterator[str]:
     """The code of a function, and of the kernels, helpers and constants that it refers to."""
     if id(value) in seen:
         return
-    if isinstance(value, SCALARS):
-        yield repr(value)
+    if isinstance(value, (*SCALARS, Enum, np.generic, np.dtype)):
+        yield str(value) if isinstance(value, np.generic) else repr(value)
         return
     seen.add(id(value))
     package = type(value).__module__.partition(".")[0]
@@ -135,9 +139,8 @@ def _texts(value: Any, seen: set[int], root: Any = None) -> Iterator[str]:
     elif inspect.isfunction(value) and (value is root or not is_installed(value) or "triton" in value.__globals__):
         yield from _code_texts(value.__code__)
         names = _names_in(value.__code__)
-        yield from _imported_texts(
-            value.__code__, value.__globals__.get("__package__"), {"": _roots(value.__globals__)}
-        )
+        roots = {"": _roots(value.__globals__)}
+        yield from _imported_texts(value.__code__, value.__globals__.get("__package__"), roots)
         for name in filter(value.__globals__.__contains__, names):
             yield from _definitions(value.__globals__, name)
         used = [value.__globals__[name] for name in names if name in value.__globals__]
@@ -150,16 +153,35 @@ def _texts(value: Any, seen: set[int], root: Any = None) -> Iterator[str]:
                     yield from _texts(vars(item).get(name), seen)
             else:
                 yield from _texts(item, seen)
-    elif not (inspect.isfunction(value) or inspect.ismodule(value)):
+    elif inspect.isroutine(value) or inspect.ismodule(value) or isinstance(value, np.ufunc):
+        yield getattr(value, "__name__", "")
+    else:
         kind = value if inspect.isclass(value) else type(value)
-        for member in filter(
-            _is_code, () if is_installed(kind) or kind.__module__ == "builtins" else vars(kind).values()
-        ):
+        yield kind.__name__ if callable(value) else ""
+        own = not (is_installed(kind) or kind.__module__ == "builtins")
+        for member in filter(_is_code, vars(kind).values() if own else ()):
             yield from _texts(member, seen)
+
+
+def _contents(value: Any, depth: int = 4) -> tuple:
+    if isinstance(value, SCALARS):
+        return (value,)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    items = value.items() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return tuple(x for item in items for x in _contents(item, depth - 1)) if depth else ()
+
+
+def captured_values(function: Any) -> tuple:
+    """What the lists, dicts and dataclasses in a closure hold now. Later they may have served as caches."""
+    values: list[Any] = []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # it has no value yet
+            values.append(cell.cell_contents)
+    return _contents(values)
 
 
 def source_digest(*roots: Any) -> str:
     """A digest of some functions with all that they use, or of a folder's Python files."""
-    return hashlib.sha256("\0".join(text for root in roots for text in _texts(root, set(), root)).encode()).hexdigest()[
-        :16
-    ]
+    texts = (text for root in roots for text in _texts(root, set(), root) if text)
+    return hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16]

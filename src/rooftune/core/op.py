@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from rooftune.core import arrays, lookup, store, toolchain
 from rooftune.core.cache import Cache, clear_cache
 from rooftune.core.declaration import Call, Cost, Part, Peer
-from rooftune.core.digest import source_digest
+from rooftune.core.digest import captured_values, source_digest
 from rooftune.core.gpu import gpu_of
 from rooftune.core.keys import default_key, exact_key, exact_signature
 from rooftune.core.space import Config, ConfigError, Space
@@ -93,6 +93,7 @@ class Op:
         self.mutates = (mutates,) if isinstance(mutates, str) else tuple(mutates)
         self.peers = {label: peer if isinstance(peer, Peer) else Peer(peer) for label, peer in (peers or {}).items()}
         self.cases, self.checks = dict(cases or {}), dict(checks or {})
+        self._captured = captured_values(function)
         self.signature = inspect.signature(function)
         self._chosen: Cache[Any, Config] = Cache(1024)
         self._check_declaration()
@@ -175,9 +176,11 @@ class Op:
 
     @functools.cached_property
     def digest(self) -> str:
-        """Changes when the op's source does."""
+        """Changes when the op's source does, or what its results are judged by."""
+        if self.folder:
+            return source_digest(self.folder)
         code = [value for values in self.space.parameters.values() for value in values]
-        return source_digest(self.folder) if self.folder else source_digest(self.function, self.prepare, code)
+        return source_digest(self.function, self.prepare, code, self._captured, self.reference, self.tolerance)
 
     def entry(self, call: Call, config: Mapping[str, Any], key: Callable[..., Any] | None = None) -> store.Entry:
         """The entry that would hold this config for this call, on this card and toolchain."""

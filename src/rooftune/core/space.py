@@ -3,6 +3,7 @@
 import inspect
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -44,7 +45,10 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    return getattr(value, "__name__", None) or str(value)
+    text = getattr(value, "__name__", None) or str(value)
+    if text == object.__repr__(value):
+        text = f"{type(value).__name__}({getattr(value, '__dict__', '')})"
+    return re.sub(r" at 0x[0-9a-f]+", "", text)  # an address would differ in the next process
 
 
 def _frozen(value: Any) -> Any:

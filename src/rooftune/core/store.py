@@ -105,6 +105,7 @@ def read(path: Path) -> list[Entry]:
 
 def write(path: Path, entries: Iterable[Entry]) -> None:
     """Replace a file in one step, so that no reader sees half of it. One entry a line keeps diffs small."""
+    path = path.resolve()  # a link stays one
     latest = {entry.key: entry for entry in entries}
     lines = ",\n".join(" " + json.dumps(asdict(latest[key])) for key in sorted(latest))
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -155,6 +156,7 @@ def save(entry: Entry) -> bool:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):
             write(path, [*_read_for_update(path), entry])
+        _unsaved[path] = [other for other in _unsaved.get(path, []) if other.key != entry.key]
         return True
     except (OSError, StoreError) as error:
         warnings.warn(f"Could not write {path} ({error}). The config serves this process only.", stacklevel=2)

@@ -86,10 +86,17 @@ def gpu_is_lost() -> bool:
     return False
 
 
+def _drawn(size: int, most: int) -> list[int]:
+    generator = random.Random(0)
+    if size > sys.maxsize:  # too long for a range
+        return [generator.randrange(size) for _ in range(most)]
+    return generator.sample(range(size), min(size, most))
+
+
 def some_configs(op: Op, call: Call, count: int) -> list[Config]:
     """The config in use, then other valid ones drawn at random, the same each time. A count of 0 means all."""
     described, configs = op.describe(call), [op.choose(call).config]
-    for number in random.Random(0).sample(range(op.space.size), min(op.space.size, 1_000_000 if not count else 20_000)):
+    for number in _drawn(op.space.size, 20_000 if count else 1_000_000):
         if len(configs) == count:
             break
         config = op.space[number]

@@ -17,6 +17,9 @@ class Placement:
     lent = False
     """Whether an operator has used it since it got its points, so that a backward pass may still need them."""
 
+    spoilt = False
+    """Whether the last `set_points` was cut short, when it may have overwritten some of the old points."""
+
     hooked = recomputed = False
     """Whether it got its points under hooks on saved tensors, and during a backward pass. A checkpoint that sets
     points does the first when it runs, and the second when it runs again."""
@@ -35,10 +38,16 @@ class Placement:
         if sets:
             sides = [[x.expand(sets, -1) for x in side] for side in (points, targets)]
             items = ([[x[index] for x in side] for side in sides] for index in range(sets))
-            self._batch.set_points([make_point_set(problem, *item) for item in items], check)
+            given: Any = [make_point_set(problem, *item) for item in items]
         else:
-            self._single.set_points(make_point_set(problem, points, targets), check)
-        self.target, self.recomputed = self._batch if sets else self._single, torch._C._current_graph_task_id() >= 0
+            given = make_point_set(problem, points, targets)
+        target = self._batch if sets else self._single
+        try:
+            target.set_points(given, check)
+        except BaseException as error:
+            self.spoilt |= not isinstance(error, ValueError)
+            raise
+        self.target, self.spoilt, self.recomputed = target, False, torch._C._current_graph_task_id() >= 0
         self.hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
     def snapshot(self) -> "Placement":

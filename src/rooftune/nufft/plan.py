@@ -201,10 +201,8 @@ class Plan:
             library.detach(number)
         try:
             self._own.set_points(self._problem, points, targets, check)
-        except BaseException as error:
-            if not isinstance(error, ValueError):  # it is no refusal, so some of the old points may be overwritten
-                self._counts = None
-            raise
+        finally:
+            self._counts = None if self._own.spoilt else self._counts
         self._compiled_ticket = None
 
     def execute(self, data: Any, out: Any = None, *, real: bool = False) -> Any:

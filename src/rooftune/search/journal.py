@@ -10,7 +10,6 @@ from pathlib import Path
 
 from rooftune.core import store
 from rooftune.core.declaration import Call
-from rooftune.core.digest import source_digest
 from rooftune.core.keys import exact_key
 from rooftune.core.op import Op
 from rooftune.core.space import Config
@@ -40,10 +39,7 @@ class Journal:
 
     def __init__(self, op: Op, call: Call) -> None:
         self.op, self.entry = op, op.entry(call, {})
-        judged_by = "" if op.folder else source_digest(op.reference, op.tolerance)
-        identity = repr(
-            (self.entry.key, op.digest, judged_by, call.to(exact_key), op.cost and op.describe(call).to(op.cost))
-        )
+        identity = repr((self.entry.key, op.digest, call.to(exact_key), op.cost and op.describe(call).to(op.cost)))
         self.path = folder(op.name) / f"{hashlib.sha256(identity.encode()).hexdigest()[:20]}.v{VERSION}.jsonl"
         self.writable = True
 

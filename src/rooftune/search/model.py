@@ -19,7 +19,7 @@ _DARING = 0.7
 def _magnitude(value: Any) -> float | None:
     """The size of a number, or of a tile given as a tuple of numbers."""
     parts = value if isinstance(value, tuple) else (value,)
-    return math.prod(map(float, parts)) if all(isinstance(part, Real) for part in parts) else None
+    return math.prod(map(float, parts)) if all(isinstance(x, Real) and math.isfinite(x) for x in parts) else None
 
 
 def _columns(values: Sequence[Any]) -> np.ndarray:

@@ -144,13 +144,16 @@ def minimise(
     `space` maps each parameter to its values, or lists every config. A cost of None, NaN or infinity marks a
     config that failed. The configs in `start` are tried first.
     """
-    listed = None
-    if not isinstance(space, Mapping):
+    if isinstance(space, Mapping):
+        whole, listed = Space(space), None
+    else:
         given = list(space)
-        space = {name: [config[name] for config in given] for name in (given[0] if given else ())}
-        listed = [config for config in map(Config, given) if valid(config)]
-    whole = Space(space)
-    search = Search(whole, valid, map(whole.config, start), seed, listed)
+        if len({frozenset(config) for config in given}) > 1:
+            raise ConfigError("the listed configs must all have the same parameters")
+        whole = Space({name: [config[name] for config in given] for name in (given[0] if given else ())})
+        listed = list(filter(valid, map(whole.config, given)))
+    first = [config for config in map(whole.config, start) if valid(config) and (listed is None or config in listed)]
+    search = Search(whole, valid, first, seed, listed)
     tried: dict[Config, float] = {}
     while len(tried) < trials and (config := search.ask()) is not None:
         value = cost(config)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import torch
 
-from rooftune.core import toolchain
+from rooftune.core import lookup, toolchain
 from rooftune.core.declaration import Call
 from rooftune.core.keys import is_installed
 from rooftune.core.op import Op
@@ -37,6 +37,8 @@ class Parcel(NamedTuple):
     """The call to time, named "", and any cases that its winner will serve too."""
     settings: tuple[str, torch.dtype, int]
     """What in PyTorch's state changes results or speed: the float32 precision, the default type and the threads."""
+    frozen: Path | None
+    """An op may call others, which must take the caller's configs."""
 
 
 def send(op: Op, calls: Mapping[str, Call], path: Path) -> None:
@@ -50,7 +52,7 @@ def send(op: Op, calls: Mapping[str, Call], path: Path) -> None:
     try:
         snapshots = {name: Snapshot.of(call).on_host() for name, call in calls.items()}
         with path.open("wb") as file:
-            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(Parcel(op, snapshots, settings))
+            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(Parcel(op, snapshots, settings, lookup.frozen_file()))
     except (pickle.PicklingError, TypeError, AttributeError) as error:
         raise TypeError(
             f"{op.name} cannot be sent to a tuning worker: {error}. Make that object inside the function, "
@@ -63,7 +65,8 @@ def send(op: Op, calls: Mapping[str, Call], path: Path) -> None:
 
 def receive(path: Path) -> tuple[Op, dict[str, Call]]:
     with path.open("rb") as file:
-        op, snapshots, (precision, dtype, threads) = pickle.load(file)
+        op, snapshots, (precision, dtype, threads), frozen = pickle.load(file)
+    lookup.freeze(frozen)
     torch.set_float32_matmul_precision(precision)
     torch.set_default_dtype(dtype)
     torch.set_num_threads(threads)

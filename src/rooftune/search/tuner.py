@@ -3,8 +3,10 @@
 import datetime
 import itertools
 import math
+import os
 import re
 import tempfile
+import threading
 import time
 import warnings
 from collections import Counter
@@ -192,7 +194,10 @@ def tune_call(
     try:
         with without_tuning(), tempfile.TemporaryDirectory(prefix="rooftune-") as folder:
             worker.start()
-            transport.send(op, {"": call, **(others or {})}, Path(folder, "problem"))
+            try:
+                transport.send(op, {"": call, **(others or {})}, Path(folder, "problem"))
+            except OSError as error:
+                raise WorkerError(f"its arguments could not be written to {folder}: {error.strerror}") from error
             torch.cuda.empty_cache()
             tuned = _search(op, call, budget, Trials(worker, op, Path(folder, "problem"), budget), started, report)
         worker.send("load")
@@ -227,14 +232,17 @@ def tune(op: Any, /, *args: Any, budget: float = DEFAULT_BUDGET, **kwargs: Any) 
 @contextmanager
 def tuning(budget: float = DEFAULT_BUDGET) -> Iterator[None]:
     """Tune each problem met inside that has no tuned config yet, for about `budget` seconds each."""
-    met = set()
+    met, process, turn = set(), os.getpid(), threading.Lock()
 
     def tune_once(op: Op, call: Call) -> None:
         key = *op.entry(call, {}).key, op.digest
-        if key not in met and (not op.folder or gpu_of(device_of(call))):
-            met.add(key)
+        if os.getpid() != process or (op.folder and not gpu_of(device_of(call))):  # a fork cannot share the worker
+            return
+        with turn:
             try:
-                _tune_with_progress(op, call, budget, worker)
+                if key not in met:
+                    met.add(key)
+                    _tune_with_progress(op, call, budget, worker)
             except (torch.OutOfMemoryError, WorkerError) as error:
                 warnings.warn(f"{op.name} {key[1]} was not tuned: {error}", stacklevel=2)
 
