@@ -180,3 +180,7 @@ def test_random_problems_follow_their_seed(command, name):
     first, again, other = (command("bench", name, "--random", 30, "--seed", seed, "--list")[1] for seed in (1, 1, 2))
     assert first == again != other
     assert first.count(f"{name} random/") == 30
+
+
+def test_babelstream_accepts_a_dot_that_overflows_float32(command):
+    assert command("babelstream", "--float", "--only", "All", "-s", 8)[0] == 0

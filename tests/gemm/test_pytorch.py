@@ -109,6 +109,11 @@ def test_a_bias_alone_gets_its_gradient(device):
     assert bias.grad.tolist() == [4] * 4
 
 
+def test_the_cpu_scales_a_half_precision_out_in_float32():
+    ones = torch.ones(2, 2, dtype=torch.float16)
+    assert torch.equal(rooftune.matmul(100 * ones, -300 * ones, beta=2, out=60000 * ones), 60000 * ones)
+
+
 def test_autocast_leaves_a_call_with_out_in_its_type():
     a, b, out = torch.randn(3, 64, 64)
     with torch.autocast("cpu"):

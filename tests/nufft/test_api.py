@@ -83,8 +83,8 @@ def test_no_points_and_no_modes(options):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_a_coordinate_that_is_not_finite(options, bad):
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -(2.0**45)])
+def test_a_coordinate_that_is_not_finite_or_too_far(options, bad):
     x, y = uniform(2, 20)
     plan, data = nufft.Plan(2, (6, 6), **options), torch.randn(6, 6, dtype=C64)
     plan.setpts(x, y)
@@ -96,7 +96,7 @@ def test_a_coordinate_that_is_not_finite(options, bad):
     plan.setpts(x, y, check=False)
     assert plan.execute(data).isnan().nonzero().flatten().tolist() == [7]
     assert nufft.nufft2d1(x, y, expected, (6, 6), check=False, **options).isnan().all()
-    with pytest.raises(ValueError, match=r"s\[7\]"):
+    with pytest.raises(ValueError, match=r"s\[7\]|type 3 transform needs"):
         nufft.nufft1d3(x, expected, y, **options)
 
 

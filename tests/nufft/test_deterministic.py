@@ -105,7 +105,7 @@ def test_limbs_grow_with_the_accuracy_and_the_points(kernels, count, precision, 
     problem = nufft.Plan(1, (128,) * 3, eps=eps, dtype=C128)._problem._replace(points=count)
     config = nufft.rule.default(problem, {"precision": precision, "method": "tiles"})
     (grid,) = nufft.problem.grids(problem, config)
-    stage = pipeline.Stage(nufft.space.H100, config, grid, count, problem.eps, torch.float64)
+    stage = pipeline.Stage(nufft.space.H100, config, grid, count, problem, torch.float64)
     assert exact._limbs(stage, precision) == limbs
 
 

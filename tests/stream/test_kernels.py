@@ -158,3 +158,8 @@ def test_more_than_2_to_the_31_elements(device):
     assert result[:-1].min() == result[:-1].max() == 2
     assert stream.dot(x, result).item() == 2 * (x.numel() - 1) + 257 * 514
     assert stream.copy(x[1023 :: 1 << 30]).tolist() == [1, 1, 257]
+
+
+def test_a_factor_beyond_float32_is_infinite_on_the_cpu_too():
+    ones = torch.ones(3, device="cpu")
+    assert stream.triad(ones, ones, -1e39).tolist() == [-torch.inf] * 3

@@ -45,6 +45,8 @@ def expected(a: Tensor, b: Tensor, **options: Any) -> Expected:
 def on_cpu(a: Tensor, b: Tensor, out_dtype: torch.dtype, **options: Any) -> Tensor:
     """As the kernels do it: half precision is widened for the epilogue, and rounded once."""
     wide = torch.promote_types(a.dtype, torch.float32)
+    if options.get("out") is not None and options.get("beta"):
+        options["out"] = options["out"].to(wide)
     return in_pytorch(a.to(wide), b.to(wide), **options).to(out_dtype)
 
 

@@ -15,7 +15,7 @@ from rooftune.core.keys import bucket
 from rooftune.core.literals import literal
 from rooftune.core.views import materialised
 from rooftune.core.workspace import capture_id
-from rooftune.nufft.problem import PointSet, Problem, Span, eps_floor, not_finite
+from rooftune.nufft.problem import PointSet, Problem, Span, eps_floor, unusable
 
 LONGEST_AXIS = 1 << 28
 _LONGEST_OF_TYPE_3 = LONGEST_AXIS // 3
@@ -184,7 +184,7 @@ def _with_spans(given: PointSet) -> PointSet:
     bounds = np.reshape(torch.stack(ends).tolist(), (2, dim, 2))
     for limits, coordinates, names in zip(bounds, (given.points, given.targets), ("xyz", "stu"), strict=True):
         if not np.isfinite(limits).all():
-            raise not_finite(coordinates, names)
+            raise unusable(coordinates, math.inf, names)
     spans, modes = [], []
     for (low, high), (first, last) in zip(*bounds.tolist(), strict=True):
         centre, target_centre = low / 2 + high / 2, first / 2 + last / 2

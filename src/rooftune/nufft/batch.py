@@ -7,7 +7,7 @@ import torch
 
 from rooftune.core.views import check_output, overlaps
 from rooftune.core.workspace import capture_id
-from rooftune.nufft.problem import PointSet, not_finite
+from rooftune.nufft.problem import PointSet, unusable, usable
 from rooftune.nufft.shapes import batch_and_shape, result_type
 from rooftune.nufft.transform import Transform, pipeline_for
 
@@ -25,11 +25,11 @@ class Batch:
 
     def set_points(self, sets: Sequence[PointSet], check: bool) -> None:
         """If any set is refused, all keep their old points."""
-        gpu = sets[0].problem.gpu
+        gpu, farthest = sets[0].problem.gpu, sets[0].problem.farthest
         if check and not (gpu and capture_id(gpu.index)):
             axes = tuple(map(torch.stack, zip(*(given.points for given in sets), strict=True)))
-            if not all(values.isfinite().all() for values in axes):
-                raise not_finite(axes)
+            if not all(usable(values, farthest).all() for values in axes):
+                raise unusable(axes, farthest)
         self._made += [Transform(self.wanted_config) for _ in sets[len(self._made) :]]
         for given in sets if gpu else ():
             pipeline_for(given, self.wanted_config)  # which may refuse the config, or a type 3's size

@@ -11,15 +11,15 @@ import numpy as np
 import torch
 
 from rooftune.core.cache import Cache
-from rooftune.nufft.problem import PointSet, Way, not_finite
+from rooftune.nufft.problem import PointSet, Way, unusable, usable
 
 
 class CpuTransform:
     def __init__(self, given: PointSet, check: bool) -> None:
         self.given, self.problem = given, given.problem
-        self.broken = ~torch.stack([values.isfinite() for values in given.points]).all(0)
+        self.broken = ~torch.stack([usable(values, self.problem.farthest) for values in given.points]).all(0)
         if check and self.broken.any():
-            raise not_finite(given.points)
+            raise unusable(given.points, self.problem.farthest)
         # Copies, since FINUFFT goes on reading the arrays that it is given.
         self.arrays = [
             np.nan_to_num(x.numpy().astype(np.float64), posinf=0, neginf=0) for x in given.points + given.targets

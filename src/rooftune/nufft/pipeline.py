@@ -14,7 +14,7 @@ from rooftune.core.space import Config, ConfigError
 from rooftune.core.workspace import host_flag, wait_for_stream
 from rooftune.nufft import records, rule
 from rooftune.nufft.phases import Factors
-from rooftune.nufft.problem import PointSet, Problem, Way, grids, not_finite
+from rooftune.nufft.problem import PointSet, Problem, Way, grids, unusable
 from rooftune.nufft.sorting import Arrangement, Axis, Points, split
 from rooftune.nufft.space import SPACE
 from rooftune.nufft.stage import Stage
@@ -35,7 +35,7 @@ class Pipeline:
         self.data, self.direct = problem.real, config["method"] == "direct"
         counts = problem.points, problem.targets
         self.stages = [
-            Stage(gpu, config, grid, count, problem.eps, coordinates or self.data)
+            Stage(gpu, config, grid, count, problem, coordinates or self.data)
             for grid, count in zip(grids(problem, config, short=True) or (), counts, strict=False)
         ]
         first, last = self.stages[0], self.stages[-1]
@@ -59,7 +59,7 @@ class Pipeline:
         if flag is not None:
             wait_for_stream(self.gpu)
             if flag.value:
-                raise not_finite(given.points)
+                raise unusable(given.points, self.problem.farthest)
         return Placed([stage.place(tallies, reuse and reuse.points[0])])
 
     def _set_scattered(self, given: PointSet) -> Placed:

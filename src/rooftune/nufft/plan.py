@@ -151,7 +151,7 @@ class Plan:
         """Give the plan its points and, for type 3, its targets. Later changes to the arrays do not affect it.
 
         Coordinates of shape (sets, points) give each item of a batch its own. `check` waits for the GPU to refuse a
-        NaN or infinite coordinate. Without it, the output has NaN.
+        coordinate that is NaN, infinite or too far to fold. Without it, the output has NaN.
         """
         kind = kind_of(x)
         if kind == "torch" and not self._stream:

@@ -79,6 +79,11 @@ class Problem(NamedTuple):
         margin = 1 if outputs > 32 or self.spread_only else 2 if outputs > 8 else 5 if outputs > 2 else 30
         return max(self.eps / margin, min(self.eps, 1e-13))
 
+    @property
+    def farthest(self) -> float:
+        """The largest coordinate. Beyond it, float64 cannot tell a point's cell on the fine grid."""
+        return math.inf if self.type == 3 else 2.0 ** (50 - (max(64, *self.modes) - 1).bit_length())
+
     def key(self) -> str:
         words = [
             f"type{self.type}",
@@ -139,12 +144,17 @@ class PointSet:
         return self.problem.shapes(adjoint, self.problem.points, self.problem.targets)
 
 
-def not_finite(coordinates: tuple[torch.Tensor, ...], names: str = "xyz") -> ValueError:
-    """The error for the first coordinate that is NaN or infinite."""
+def usable(values: torch.Tensor, farthest: float) -> torch.Tensor:
+    return values.isfinite() if farthest == math.inf else values.abs() <= farthest
+
+
+def unusable(coordinates: tuple[torch.Tensor, ...], farthest: float, names: str = "xyz") -> ValueError:
+    """The error for the first coordinate that is NaN, infinite or too far."""
+    rule = "every coordinate must be finite" + f" and, with these modes, within ±{farthest:.3g}" * (farthest < math.inf)
     for name, values in zip(names, coordinates, strict=False):
-        for index in values.isfinite().logical_not_().nonzero()[:1].tolist():
-            return ValueError(f"{name}{index} is {float(values[tuple(index)])}; every coordinate must be finite")
-    return ValueError("every coordinate must be finite")
+        for index in usable(values, farthest).logical_not_().nonzero()[:1].tolist():
+            return ValueError(f"{name}{index} is {float(values[tuple(index)])}; {rule}")
+    return ValueError(rule)
 
 
 def frequencies(modes: Sequence[int], fft_order: bool, device: torch.device) -> list[torch.Tensor]:

@@ -115,6 +115,7 @@ def sort_points(
     nz: tl.tensor,
     ny: tl.tensor,
     nx: tl.tensor,
+    farthest: tl.tensor,
     TILE: tl.constexpr,
     BIN: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -128,7 +129,7 @@ def sort_points(
 ) -> None:
     """Count the points of each bin and note their ranks in it or, with PLACE, write each record in its place.
 
-    Counting raises the flag for a coordinate that is not finite.
+    Counting raises the flag for a coordinate that is not finite, or too far.
     """
     DIM: tl.constexpr = len(BIN)
     axes = (
@@ -146,6 +147,7 @@ def sort_points(
     for i in tl.static_range(DIM):
         axis = axes[3 - DIM + i]
         coordinate = tl.load(axis[0] + index * axis[1], inside, 0.0)
+        coordinate = tl.where(tl.abs(coordinate) > farthest, float("nan"), coordinate)
         broken |= coordinate * 0.0 != 0.0
         first, distance = _fold(coordinate, axis, sizes[3 - DIM + i], WIDTH, CENTRED)
         key = key * tl.cdiv(sizes[3 - DIM + i], BIN[i]) + first // BIN[i]
@@ -292,7 +294,7 @@ class Tally(NamedTuple):
 class Sorter:
     """Sorts in two steps, so that the caller can look at the coordinates' flag before old points are replaced."""
 
-    def __init__(self, gpu: Gpu, layout: Arrangement, coordinates: torch.dtype) -> None:
+    def __init__(self, gpu: Gpu, layout: Arrangement, coordinates: torch.dtype, farthest: float) -> None:
         self.layout, self.device = layout, gpu.device
         grid, count, keys = layout.grid, layout.count, layout.keys
         # Copies of the counters share out the atomics when bins are few.
@@ -303,8 +305,10 @@ class Sorter:
         counter = Pointer(torch.int32)
         axis = Pointer(coordinates, False), 0, 0.0, 0.0, 0.0
         leading = (counter, counter, Pointer(layout.real), counter, counter, *axis * 3)
-        fixed = (count, layout.jobs, pitch, *((1, 1, *grid.shape)[-3:]), grid.tile, grid.bin_shape)
+        fixed: tuple = (count, layout.jobs, pitch, *((1, 1, *grid.shape)[-3:]), farthest)
         fixed += (
+            grid.tile,
+            grid.bin_shape,
             grid.window.width,
             grid.centred,
             layout.tiled,
@@ -324,7 +328,7 @@ class Sorter:
         )
 
     def count(self, axes: Sequence[Axis], flag: int) -> Tally:
-        """`flag` is 0, or the address of an int32 to raise if a coordinate is NaN or infinite."""
+        """`flag` is 0, or the address of an int32 to raise if a coordinate is NaN, infinite or too far."""
         arguments: list = []
         for values, centre, scale, scale_low in axes:
             arguments += values.data_ptr(), values.stride(0), centre, scale, scale_low

@@ -7,7 +7,7 @@ import torch
 
 from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
-from rooftune.nufft.problem import Grid, held_cells
+from rooftune.nufft.problem import Grid, Problem, held_cells
 from rooftune.nufft.sorting import Arrangement, Axis, Points, Sorter, Tally
 
 SEGMENT = 1 << 30
@@ -21,14 +21,18 @@ With limbs, the rounders of exact.py take the place of the side tiles.
 
 
 class Stage:
-    def __init__(self, gpu: Gpu, config: Config, grid: Grid, count: int, eps: float, coordinates: torch.dtype) -> None:
+    def __init__(
+        self, gpu: Gpu, config: Config, grid: Grid, count: int, problem: Problem, coordinates: torch.dtype
+    ) -> None:
         self.gpu, self.config, self.grid, self.count = gpu, config, grid, count
         self.real = torch.float64 if config["precision"] == "float64" else torch.float32
         self.tiled = config["method"] == "tiles"
         self.spread_real = self.real if self.tiled else torch.float64
         """The type of the grid that spreading adds into."""
         self.sorters = {
-            start: Sorter(gpu, self._arrangement(min(SEGMENT, count - start), eps), coordinates)
+            start: Sorter(
+                gpu, self._arrangement(min(SEGMENT, count - start), problem.eps), coordinates, problem.farthest
+            )
             for start in range(0, count, SEGMENT)
         }
         self.layouts = [sorter.layout for sorter in self.sorters.values()]
@@ -44,7 +48,7 @@ class Stage:
         return Arrangement(self.grid, count, self.real, self.config["sort"], job_points, crowd)
 
     def tally(self, axes: Sequence[Axis], flag: int = 0) -> list[Tally]:
-        """The first half of the sort. A coordinate that is not finite raises the int32 at `flag`, if that is given."""
+        """The first half of the sort. A coordinate that is not usable raises the int32 at `flag`, if that is given."""
         return [
             sorter.count([axis._replace(values=axis.values[start:]) for axis in axes] if start else axes, flag)
             for start, sorter in self.sorters.items()

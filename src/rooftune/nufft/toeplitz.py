@@ -96,8 +96,8 @@ class Normal:
         )
         plan = make_plan(sizes, eps, sign, torch.complex128, modeord=1)
         plan.setpts(*coordinates, check=False)
-        kernel = plan.execute(weights.double()).to(problem.dtype)
-        self.spectrum = (torch.fft.fftn(kernel, dim=self._axes).real / math.prod(sizes)).contiguous()
+        kernel = (plan.execute(weights.double()) / math.prod(sizes)).to(problem.dtype)
+        self.spectrum = torch.fft.fftn(kernel, dim=self._axes).real.contiguous()
         """The circulant's eigenvalues over their number: real, since the operator is Hermitian."""
         self._convolution: Convolution | None = None
         if gpu and axes:

@@ -86,7 +86,7 @@ def run(
 
     expected, limits = _expected(functions, repeats, dtype), torch.finfo(dtype)
     found = {name: [float(x) for x in array.aminmax()] for name, array in zip("abc", (a, b, c), strict=True)}
-    if total is not None:
+    if total is not None and abs(expected["sum"]) * size < limits.max / 2:  # beyond that it may rightly overflow
         found["sum"] = [total / size]
     # Each repeat may round differently from the single numbers, as the kernels fuse multiply and add.
     tolerance = limits.eps * max(100, 4 * repeats)

@@ -1,5 +1,6 @@
 """The streaming ops in PyTorch: the references, the peers, and what runs on the CPU."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,7 @@ def dot_expected(a: Tensor, b: Tensor, out: Tensor | None = None) -> Expected:
 def on_cpu(kind: str, x: Tensor, y: Tensor, s: float, out: Tensor | None) -> Tensor:
     """The kernels' results from PyTorch: half precision is widened for the arithmetic and rounded once."""
     wide = torch.promote_types(x.dtype, torch.float32)
+    s = s if abs(s) <= torch.finfo(wide).max else s * math.inf  # as the kernels round it; PyTorch would raise
     if kind == "dot":
         result = (x.to(wide) * y.to(wide)).sum(dtype=torch.float64).to(wide)
     elif kind == "nstream":
