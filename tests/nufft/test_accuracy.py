@@ -85,7 +85,6 @@ def test_every_kernel_shape(kernels, size, kind, share):
     given, data = build(OP.sized(f"{size}:m=20000:eps=3e-3:type{kind}")).args
     expected, _ = direct_sum(given, data)
     configs = [c for c in some_configs(OP, Call(given, data), 0) if (c["upsampling"], c["job_points"]) == (2, 256)]
-    configs = [c for c in configs if c["sort"] != "both ways" or (kind, c["step"], c["transforms"]) == (2, 32, 1)]
     for config in configs[share::4]:
         assert relative_error(OP(given, data, config=config).reshape(expected.shape), expected) <= 6e-3, config
 
@@ -175,13 +174,6 @@ def test_points_beyond_one_segment(kernels, kind, monkeypatch):
     for method in ("tiles", "points"):
         problem = random_problem(kind, (20,), 70, transforms=2)
         assert relative_error(*transform(kind, *problem, config={"method": method})) <= 2e-6
-
-
-@pytest.mark.parametrize("modes", [(1023,), (1024,), (1025,), (1026,), (3, 1025), (5, 4, 200)])
-def test_blocks_that_are_all_padding_and_those_beside_them(kernels, modes):
-    problem = random_problem(2, modes, 40)
-    config = {"method": "points", "upsampling": 2.0}
-    assert relative_error(*transform(2, *problem, eps=1e-3, config=config)) <= 2e-3
 
 
 @pytest.mark.parametrize("kind", [1, 2])

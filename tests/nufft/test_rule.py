@@ -46,10 +46,6 @@ def test_the_rule_follows_density_precision_and_the_card():
     assert rule.default(problem(1, [64] * 3, 1 << 22, 1e-4, torch.complex128))["precision"] == "float32"
     assert rule.default(problem(1, [64] * 3, 1 << 22, 1e-9, torch.complex128, GAMING_CARD))["method"] == "points"
     assert not rule.default(problem(2, [10_000], 10**7, 1e-4))["sort"]
-    sorts = [
-        rule.default(problem(2, [2048] * 2, count, 1e-5), {"method": "tiles"})["sort"] for count in (1 << 20, 1 << 24)
-    ]
-    assert sorts == [True, "both ways"]
 
 
 def test_close_counts_of_a_few_modes_share_the_rules_work():

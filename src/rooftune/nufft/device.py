@@ -14,15 +14,6 @@ def window(t: tl.tensor, WINDOW: tl.constexpr, SCALE: tl.constexpr) -> tl.tensor
     return polynomial(u, WINDOW, 1, SCALE) * u
 
 
-@triton.constexpr_function
-def record_words(dim: int, is_sorted: bool, double: bool) -> int:
-    """A point's coordinates, and its index if it is sorted.
-
-    Scattered writes of a whole 32-byte sector take about half the time of shorter ones, so 24 bytes are padded.
-    """
-    return 4 if is_sorted and double and dim == 2 else dim + is_sorted
-
-
 @triton.jit
 def wrapped(cell: tl.tensor, size: tl.tensor) -> tl.tensor:
     """A cell below twice the size, folded into the grid."""

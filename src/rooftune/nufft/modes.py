@@ -33,7 +33,7 @@ def _axis(
         k = tl.where(2 * index < modes, index, index - modes) if FFT_ORDER else index - modes // 2
         source = tl.where(k < 0, k + cells, k)
     exists = k >= -(modes // 2)
-    place = tl.where(exists, k, 0).to(real) * (2 * SPECTRUM[0] / cells.to(real))
+    place = tl.where(exists, k, 0).to(real) * (2 * SPECTRUM[0]) / cells.to(real)
     return source, exists, polynomial(1.0 - place * place, SPECTRUM, 1, 1.0)
 
 
@@ -75,13 +75,6 @@ def move_modes(
     if DIM > 1:
         y, y_exists, spectrum = _axis(row % to_y, my, ny, real, SPECTRUM, FFT_ORDER, PAD)
         from_row, exists, across = from_row * from_y + y, exists & y_exists, across * spectrum
-    target += 2 * (row.to(tl.int64) * to_x + column) + part
-    if PAD:
-        first = tl.program_id(0) % blocks * COLUMNS
-        # Most of a grid is padding, and the spectrum takes longer than a write.
-        if (tl.max(exists.to(tl.int32)) == 0) | ((2 * first >= mx) & (first + COLUMNS <= nx - mx // 2)):
-            tl.store(target, 0.0, inside)
-            return
     x, x_exists, along = _axis(column, mx, nx, real, SPECTRUM, FFT_ORDER, PAD)
 
     values = tl.load(source + 2 * (from_row.to(tl.int64) * from_x + x) + part, inside & exists & x_exists, 0.0)
@@ -90,7 +83,7 @@ def move_modes(
     values = values.to(real) * ((1.0 / across) * (1.0 / along))
     if SCALED and not PAD:
         values = values.to(tl.float64) * range_scale(tl.load(peaks + transform, row < rows, 0), False)
-    tl.store(target, values, inside)
+    tl.store(target + 2 * (row.to(tl.int64) * to_x + column) + part, values, inside)
 
 
 def modes_launch(

@@ -1,7 +1,6 @@
 """Placing points and running transforms on the GPU, for one problem and config. It holds no data, so plans share it."""
 
 import ctypes
-import functools
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -16,7 +15,7 @@ from rooftune.core.workspace import host_flag, wait_for_stream
 from rooftune.nufft import records, rule
 from rooftune.nufft.phases import Factors
 from rooftune.nufft.problem import PointSet, Problem, Way, grids, unusable
-from rooftune.nufft.sorting import Axis, split
+from rooftune.nufft.sorting import Arrangement, Axis, Points, split
 from rooftune.nufft.space import SPACE
 from rooftune.nufft.stage import Stage
 from rooftune.nufft.steps import Placed, Step, Steps
@@ -104,7 +103,11 @@ class Pipeline:
         """Tiles add up a job's points in their order, so the same bits need the same order."""
         if not self.stages[0].tiled:
             return placed._replace(ordered=True)
-        ordered = functools.partial(records.in_order, self.gpu, in_place=in_place)
+
+        def ordered(layout: Arrangement, part: Points) -> Points:
+            found = records.in_order(self.gpu, layout, part)
+            return Points(part.records.copy_(found) if in_place else found, part.table)
+
         stages = zip(self.stages, placed.points, strict=True)
         return Placed([list(map(ordered, stage.layouts, parts)) for stage, parts in stages], placed.factors, True)
 

@@ -11,7 +11,7 @@ import triton.language as tl
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Launch, Pointer, bind
 from rooftune.core.space import Config
-from rooftune.nufft.device import quantised, range_scale, record_words, window
+from rooftune.nufft.device import quantised, range_scale, window
 from rooftune.nufft.sorting import Arrangement
 
 
@@ -53,7 +53,7 @@ def pointwise(
     inside = place < count
     lane = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :, None]
     part = tl.arange(0, PARTS)[None, None, :]
-    records += place * record_words(DIM, SORTED, real == tl.float64)
+    records += place * (DIM + SORTED)
     first_cells += place * DIM
     index = place
     if SORTED:

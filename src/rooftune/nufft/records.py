@@ -72,8 +72,8 @@ def _bind(gpu: Gpu, layout: Arrangement) -> tuple[Launch, ...]:
     )
 
 
-def in_order(gpu: Gpu, layout: Arrangement, points: Points, in_place: bool) -> Points:
-    """Tiled points, with each bin's in the caller's order. The jobs stay the same."""
+def in_order(gpu: Gpu, layout: Arrangement, points: Points) -> Tensor:
+    """The records of tiled points, with each bin's in the caller's order. The jobs stay valid."""
     records = points.records
     find_starts, make_keys, gather = _launches.get((gpu, layout)) or _launches.put((gpu, layout), _bind(gpu, layout))
     bin_starts = points.table.new_full((layout.keys,), layout.count)
@@ -82,12 +82,7 @@ def in_order(gpu: Gpu, layout: Arrangement, points: Points, in_place: bool) -> P
     make_keys(keys.data_ptr(), records.data_ptr(), points.table.data_ptr(), bin_starts.data_ptr())
     order = keys.argsort()
     gather(found.data_ptr(), records.data_ptr(), order.data_ptr())
-    table = points.table.clone() if layout.both_ways and not in_place else points.table
-    ordered = Points(records.copy_(found) if in_place else found, table)
-    if layout.both_ways:
-        places = torch.arange(layout.count, dtype=torch.int32, device=table.device)
-        table[layout.places_start :].scatter_(0, _indices(layout, ordered), places)
-    return ordered
+    return found
 
 
 def coordinates(layout: Arrangement, points: Points) -> Tensor:

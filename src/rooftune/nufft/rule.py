@@ -15,7 +15,6 @@ from rooftune.core.keys import bucket
 from rooftune.core.space import ConfigError, first_refusal
 from rooftune.nufft.problem import Grid, Problem, grids, held_cells
 from rooftune.nufft.space import (
-    BOTH_WAYS,
     CONSTRAINTS,
     SPACE,
     TILES,
@@ -33,8 +32,6 @@ _LAUNCHES_SAVED = 1.8e7
 """What the host spends on the four more launches of a method with a grid."""
 PLACING_AGAIN = 3e8
 """What it takes to read a few placed points back, and sort them for another config."""
-_UNSORTING = 28
-"""For a complex64. It stands for more than the pass's own time, since scattered writes hide well behind arithmetic."""
 _FEW_MODES = 1 << 16
 """Up to here an FFT's exact size hardly matters, so close sizes share the rule's work, which takes far longer."""
 _SHARE_OF_SETPTS = 0.25
@@ -81,10 +78,6 @@ def direct_time(problem: Problem) -> float:
     return time * _float64_slowdown(UNUSED_BY_DIRECT, gpu)
 
 
-def _values_fit_in_cache(problem: Problem, count: int, gpu: Gpu) -> bool:
-    return count * problem.dtype.itemsize <= gpu.l2_bytes // 2
-
-
 def modelled_time(problem: Problem, config: Values, gpu: Gpu) -> float:
     if config["method"] == "direct":
         return direct_time(problem) - _LAUNCHES_SAVED
@@ -93,12 +86,10 @@ def modelled_time(problem: Problem, config: Values, gpu: Gpu) -> float:
     spreads = (problem.type != 2, False)
     for grid, count, spread in zip(stages, (problem.points, problem.targets), spreads, strict=False):
         work = _tiles_time(config, grid, count, spread) if tiled else _points_time(config, grid, count, spread, gpu)
-        if config["sort"] == BOTH_WAYS and not spread:
-            work += count * _UNSORTING * problem.dtype.itemsize / 8
-        elif config["sort"]:  # the points fetch or deliver their values in random order
-            cached = _values_fit_in_cache(problem, count, gpu)
-            work = math.hypot(work, count * ((9 if cached else 22) if spread else (15 if cached else 58)))
-        total += problem.transforms * work
+        # Sorted points fetch or deliver their values in random order.
+        beyond_cache = count * problem.dtype.itemsize > gpu.l2_bytes // 2
+        permutation = count * config["sort"] * ((22 if beyond_cache else 9) if spread else (58 if beyond_cache else 15))
+        total += problem.transforms * math.hypot(work, permutation)
         total += _SHARE_OF_SETPTS * (count * 55 + math.prod(grid.bins) * 100 + 3e7 if config["sort"] else count * 8)
     size = grid_bytes(problem, config) * (
         2 if not tiled and problem.type == 1 and config["precision"] != "float64" else 1
@@ -115,9 +106,7 @@ def _candidates(problem: Problem, gpu: Gpu, asked: bool) -> Iterator[dict[str, A
     """Unless some values are `asked` for, only those that reach eps."""
     yield {"method": "direct", "tile": TILES[problem.dim][0]} | UNUSED_BY_DIRECT
     names = "tile", "upsampling", "precision"
-    scatters = problem.type != 1 and not _values_fit_in_cache(problem, problem.targets or problem.points, gpu)
     passes = [size for size in SPACE["transforms"] if size < 2 * max(1, problem.transforms)]
-    sorts = (True, BOTH_WAYS) if scatters else (True,)
     for values in itertools.product(TILES[problem.dim], SPACE["upsampling"], SPACE["precision"]):
         config = dict(zip(names, values, strict=True))
         if not (asked or grids(problem, config | {"method": "tiles"})):
@@ -126,10 +115,10 @@ def _candidates(problem: Problem, gpu: Gpu, asked: bool) -> Iterator[dict[str, A
             yield config | {"method": "points", "sort": sort} | UNUSED_BY_POINTS
         # Small jobs, if large ones would leave SMs idle.
         job_points = 256 if problem.points < 1024 * 32 * gpu.sms else 1024
-        for transforms, step, tiled_sort in itertools.product(passes, SPACE["step"], sorts):
+        for transforms, step in itertools.product(passes, SPACE["step"]):
             yield config | {
                 "method": "tiles",
-                "sort": tiled_sort,
+                "sort": True,
                 "job_points": job_points,
                 "transforms": transforms,
                 "step": step,

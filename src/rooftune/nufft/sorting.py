@@ -20,11 +20,9 @@ import triton.language as tl
 from rooftune.core import toolchain
 from rooftune.core.gpu import Gpu
 from rooftune.core.launch import Pointer, bind
-from rooftune.nufft.device import record_words
 from rooftune.nufft.problem import Grid
 
-_BLOCK = 256
-_INTERPRETING = tl.constexpr(toolchain.INTERPRETING)
+_BLOCK = 512
 _LEVELS = 7
 """A program of `allot_places` takes two to this power of bins."""
 _HEADER = 32
@@ -32,19 +30,10 @@ _HEADER = 32
 
 
 @triton.jit
-def _widened(x: tl.tensor) -> tl.tensor:
-    """Triton 3.6 moves a change of layout up to a plain cast, and then folds a point once for each of its words."""
-    if _INTERPRETING or x.dtype == tl.float64:
-        return x.to(tl.float64)
-    else:
-        return tl.inline_asm_elementwise("cvt.f64.f32 $0, $1;", "=d,f", [x], tl.float64, is_pure=True, pack=1)
-
-
-@triton.jit
 def _fold(x: tl.tensor, axis: tl.tuple, size: tl.tensor, WIDTH: tl.constexpr, CENTRED: tl.constexpr) -> tl.tuple:
     """The first cell of a point's stencil, and the point's distance from it."""
     centre, scale, scale_low = tl.full((), axis[2], tl.float64), tl.full((), axis[3], tl.float64), axis[4]
-    x = _widened(x) - centre
+    x = x.to(tl.float64) - centre
     cells = size.to(tl.float64)
     half = (size % 2).to(tl.float64) * 0.5 if CENTRED else 0.0
     start = tl.ceil(x * scale + (half - WIDTH / 2))
@@ -62,14 +51,14 @@ def _counter(key: tl.tensor, replica: tl.tensor, pitch: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor, MERGE: tl.constexpr) -> tl.tensor:
     """Add 1 to each counter, and return what it held.
 
-    Atomics on one address take turns. The lanes of a warp that share a counter make one between them.
+    Atomics on one address take turns. With MERGE, the lanes of a warp that share a counter make one between them.
     Matching 32 different keys is slow, so it is done only if some neighbours agree. The second half is apart from the
     first, so that a lane's atomics can all be under way before it waits for one.
     """
-    if not _INTERPRETING:
+    if MERGE:
         peers, first = tl.inline_asm_elementwise(
             """{ .reg .b32 peers, before, count, other; .reg .pred leads, alike;
             shfl.sync.bfly.b32 other, $3, 1, 31, -1; setp.eq.s32 alike, other, $3; vote.sync.any.pred alike, alike, -1;
@@ -98,9 +87,7 @@ def _take(counters: tl.tensor, counter: tl.tensor, wanted: tl.tensor) -> tl.tens
         return tl.atomic_add(counters + counter, 1, wanted, sem="relaxed")
 
 
-@triton.jit(
-    do_not_specialize=["z_step", "y_step", "x_step", "count", "job_count", "places_start", "pitch", "nz", "ny", "nx"]
-)
+@triton.jit(do_not_specialize=["z_step", "y_step", "x_step", "count", "job_count", "pitch", "nz", "ny", "nx"])
 def sort_points(
     counters: tl.tensor,
     ranks: tl.tensor,
@@ -124,7 +111,6 @@ def sort_points(
     x_scale_low: tl.float64,
     count: tl.tensor,
     job_count: tl.tensor,
-    places_start: tl.int64,
     pitch: tl.tensor,
     nz: tl.tensor,
     ny: tl.tensor,
@@ -136,10 +122,9 @@ def sort_points(
     CENTRED: tl.constexpr,
     TILED: tl.constexpr,
     SORTED: tl.constexpr,
-    BOTH_WAYS: tl.constexpr,
     REPLICAS: tl.constexpr,
     BLOCK: tl.constexpr,
-    WORDS: tl.constexpr,
+    MERGE: tl.constexpr,
     PLACE: tl.constexpr,
 ) -> None:
     """Count the points of each bin and note their ranks in it or, with PLACE, write each record in its place.
@@ -175,13 +160,14 @@ def sort_points(
     if not PLACE:
         tl.store(flag + 0 * index, 1, broken)
         if SORTED:
-            tl.store(ranks + index, _take(counters, counter, inside), inside)
+            tl.store(ranks + index, _take(counters, counter, inside, MERGE), inside)
     else:
         place = index.to(tl.int64)
         if SORTED:
             place = (tl.load(counters + counter, inside, 0) + tl.load(ranks + index, inside, 0)).to(tl.int64)
-        bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
+        WORDS: tl.constexpr = DIM + SORTED
         word = tl.arange(0, triton.next_power_of_2(WORDS))[None, :]
+        bits = index.to(tl.int64 if records.dtype.element_ty == tl.float64 else tl.int32)
         record = bits[:, None]
         for i in tl.static_range(DIM):
             record = tl.where(word == i, distances[i].to(bits.dtype, bitcast=True)[:, None], record)
@@ -189,13 +175,9 @@ def sort_points(
                 tl.store(table + place * DIM + i, firsts[i], inside)
         target = records.to(tl.pointer_type(bits.dtype)) + place[:, None] * WORDS + word
         tl.store(target, record, inside[:, None] & (word < WORDS))
-        if BOTH_WAYS:
-            tl.store(table + places_start + index, place, inside)
         if TILED:  # the jobs that were not made are fewer than the points
-            spare = tl.load(counters + 2).to(tl.int64) + tl.program_id(0) * BLOCK
-            if spare < job_count:
-                cell = 4 * spare + tl.arange(0, 4 * BLOCK)
-                tl.store(table + cell, 0, cell < 4 * job_count.to(tl.int64))
+            spare = tl.load(counters + 2).to(tl.int64) + index[:, None]
+            tl.store(table + 4 * spare + tl.arange(0, 4)[None, :], 0, spare < job_count)
 
 
 @triton.jit(do_not_specialize=["bins", "pitch", "job_points", "crowd"])
@@ -269,8 +251,6 @@ class Arrangement:
     job_points: int
     crowd: int
     """A bin with this many points adds up its jobs in a float64 side tile."""
-    both_ways: bool = False
-    """Whether each point's place is kept too."""
 
     @property
     def tiled(self) -> bool:
@@ -282,7 +262,8 @@ class Arrangement:
 
     @functools.cached_property
     def words(self) -> int:
-        return int(record_words(len(self.grid.shape), self.sorted, self.real == torch.float64))
+        """Of a record: a point's coordinates, and its index if it is sorted."""
+        return len(self.grid.shape) + self.sorted
 
     @functools.cached_property
     def jobs(self) -> int:
@@ -293,18 +274,13 @@ class Arrangement:
     def sides(self) -> int:
         return -(-self.count // self.crowd) if self.tiled and self.count >= self.crowd else 0
 
-    @functools.cached_property
-    def places_start(self) -> int:
-        """In the table of tiled points."""
-        return 4 * self.jobs + -(-self.sides // 4) * 4
-
 
 class Points(NamedTuple):
     """Sorted points in GPU memory."""
 
     records: torch.Tensor
     table: torch.Tensor
-    """For tiles, the jobs, each side tile's bin, and any places. Otherwise each point's first cells."""
+    """For tiles, the jobs and then each side tile's bin. Otherwise each point's first cells."""
 
 
 class Tally(NamedTuple):
@@ -326,11 +302,10 @@ class Sorter:
         replicas = 1 << max(1, copies).bit_length() - 1
         pitch = (-(-keys // 1024) | 1) * 32 if keys else 0
         self.counters = _HEADER + replicas * 32 * pitch
-        # Where the compiler knows of an alignment, it gives a lane four neighbours, and must then exchange them.
-        counter, anywhere = Pointer(torch.int32), Pointer(torch.int32, False)
+        counter = Pointer(torch.int32)
         axis = Pointer(coordinates, False), 0, 0.0, 0.0, 0.0
-        leading = (counter, anywhere, Pointer(layout.real), anywhere, anywhere, *axis * 3)
-        fixed: tuple = (count, layout.jobs, layout.places_start, pitch, *((1, 1, *grid.shape)[-3:]), farthest)
+        leading = (counter, counter, Pointer(layout.real), counter, counter, *axis * 3)
+        fixed: tuple = (count, layout.jobs, pitch, *((1, 1, *grid.shape)[-3:]), farthest)
         fixed += (
             grid.tile,
             grid.bin_shape,
@@ -338,10 +313,9 @@ class Sorter:
             grid.centred,
             layout.tiled,
             layout.sorted,
-            layout.both_ways,
             replicas,
             _BLOCK,
-            layout.words,
+            not toolchain.INTERPRETING,
         )
         programs = -(-count // _BLOCK)
         self._count, self._place = (bind(sort_points, gpu, programs, leading, *fixed, place) for place in (False, True))
@@ -370,8 +344,7 @@ class Sorter:
 
     def allocate(self) -> Points:
         layout = self.layout
-        per_point = layout.both_ways if layout.tiled else len(layout.grid.shape)
-        table = layout.places_start + per_point * layout.count
+        table = 4 * layout.jobs + layout.sides if layout.tiled else layout.count * len(layout.grid.shape)
         # A later `setpts` writes here again, and may be outside inference mode.
         with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
             return Points(
@@ -384,6 +357,6 @@ class Sorter:
         if tally.memory:
             counters, ranks = map(torch.Tensor.data_ptr, tally.memory)
             if layout.sides:
-                points.table[4 * layout.jobs : layout.places_start].zero_()
+                points.table[4 * layout.jobs :].zero_()
             self._allot(counters, table, table + 16 * layout.jobs)
         self._place(counters, ranks, points.records.data_ptr(), table, 0, *tally.arguments)

@@ -19,9 +19,6 @@ TILES: dict[int, list[tuple[int, ...]]] = {
     3: [(8, 8, 16), (8, 16, 16), (16, 16, 16), (16, 16, 32)],
 }
 
-BOTH_WAYS = "both ways"
-"""A sort that also keeps each point's place, so that interpolated values are gathered and not scattered."""
-
 SPACE: dict[str, list] = {
     "method": ["tiles", "points", "direct"],
     "tile": [tile for tiles in TILES.values() for tile in tiles],
@@ -30,7 +27,7 @@ SPACE: dict[str, list] = {
     "transforms": [1, 2, 4, 8],
     "job_points": [256, 1024, 4096],
     "step": [16, 32],
-    "sort": [True, False, BOTH_WAYS],
+    "sort": [True, False],
 }
 
 UNUSED_BY_POINTS = {"transforms": 1, "job_points": 256, "step": 16}
@@ -97,7 +94,6 @@ def _for(method: str, test: Test) -> Test:
 CONSTRAINTS: dict[str, Test] = {
     "the tile needs one side for each dimension": lambda config, problem: len(config["tile"]) == problem.dim,
     "tiles need sorted points": _for("tiles", lambda config, problem: config["sort"]),
-    "only tiles are sorted both ways": lambda config, _: config["sort"] != BOTH_WAYS or config["method"] == "tiles",
     "tiles are written in Gluon, which has no interpreter": _for(
         "tiles", lambda config, problem: problem.gpu != INTERPRETER
     ),

@@ -9,7 +9,6 @@ from rooftune.core.gpu import Gpu
 from rooftune.core.space import Config
 from rooftune.nufft.problem import Grid, Problem, held_cells
 from rooftune.nufft.sorting import Arrangement, Axis, Points, Sorter, Tally
-from rooftune.nufft.space import BOTH_WAYS
 
 SEGMENT = 1 << 30
 """Places and indices have 32 bits, so more points than this are handled as several sets."""
@@ -21,12 +20,6 @@ With limbs, the rounders of exact.py take the place of the side tiles.
 """
 
 
-def _piece(grid: Grid, count: int) -> int:
-    """Values in the sorted order need memory. Where the bins stay full, up to four segments take turns with it."""
-    pieces = max(1, min(4, count // (128 * math.prod(grid.bins)), count >> 21))
-    return max(1, -(-count // pieces))
-
-
 class Stage:
     def __init__(
         self, gpu: Gpu, config: Config, grid: Grid, count: int, problem: Problem, coordinates: torch.dtype
@@ -36,13 +29,11 @@ class Stage:
         self.tiled = config["method"] == "tiles"
         self.spread_real = self.real if self.tiled else torch.float64
         """The type of the grid that spreading adds into."""
-        self.both_ways = config["sort"] == BOTH_WAYS
-        segment = min(SEGMENT, _piece(grid, count)) if self.both_ways else SEGMENT
         self.sorters = {
             start: Sorter(
-                gpu, self._arrangement(min(segment, count - start), problem.eps), coordinates, problem.farthest
+                gpu, self._arrangement(min(SEGMENT, count - start), problem.eps), coordinates, problem.farthest
             )
-            for start in range(0, count, segment)
+            for start in range(0, count, SEGMENT)
         }
         self.layouts = [sorter.layout for sorter in self.sorters.values()]
         sides = max((layout.sides for layout in self.layouts), default=0)
@@ -54,7 +45,7 @@ class Stage:
         # Each float32 atomic may round by 3e-8 of the sum, and in a cluster they may all round the same way.
         additions = max(32.0, eps / 3e-8) if self.real == torch.float32 else math.inf
         crowd = int(min(job_points * additions, count + 1))
-        return Arrangement(self.grid, count, self.real, bool(self.config["sort"]), job_points, crowd, self.both_ways)
+        return Arrangement(self.grid, count, self.real, self.config["sort"], job_points, crowd)
 
     def tally(self, axes: Sequence[Axis], flag: int = 0) -> list[Tally]:
         """The first half of the sort. A coordinate that is not usable raises the int32 at `flag`, if that is given."""

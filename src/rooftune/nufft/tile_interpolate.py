@@ -43,9 +43,7 @@ def interpolate_tiles(
     STEP: gl.constexpr,
     WIDE: gl.constexpr,
     PARTS: gl.constexpr,
-    BY_PLACE: gl.constexpr,
 ) -> None:
-    """With BY_PLACE, the values are left in the order of the sorted points."""
     DIM: gl.constexpr = SHAPE[0]
     Z: gl.constexpr = SHAPE[1]
     Y: gl.constexpr = SHAPE[2]
@@ -99,7 +97,7 @@ def interpolate_tiles(
             along_y = stage(coordinates[1], Y, WINDOW, None)
         if DIM > 2:
             along_z = publish(evaluate(coordinates[2][None, :], Z, WINDOW, None))
-        target, poison = place + lane if BY_PLACE else index, poison_of(coordinates)
+        target, poison = index, poison_of(coordinates)
         coordinates, index = read_records(records, place + STEP + lane, end, DIM)
 
         kx = transposed(staged(along_x, X, WINDOW, PRECISION, A_BY_CELL), [STEP, X], A)

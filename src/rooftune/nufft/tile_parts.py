@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from rooftune.nufft.device import record_words, window, wrapped
+from rooftune.nufft.device import window, wrapped
 from rooftune.nufft.halves import pieces
 
 LIFT = gl.constexpr(128.0)
@@ -56,7 +56,7 @@ def with_parts(offsets: gl.tensor) -> gl.tensor:
 @gluon.jit
 def read_records(records: gl.tensor, place: gl.tensor, end: gl.tensor, DIM: gl.constexpr) -> gl.tuple:
     """Some points' coordinates, the last axis first, and their indices. Past the end, the last point repeats."""
-    records += gl.minimum(place, end - 1).to(gl.int64) * record_words(DIM, True, records.dtype.element_ty == gl.float64)
+    records += gl.minimum(place, end - 1).to(gl.int64) * (DIM + 1)
     coordinates: gl.tuple = ()
     for axis in gl.static_range(DIM):
         coordinates += (gl.load(records + (DIM - 1 - axis)),)

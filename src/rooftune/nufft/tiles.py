@@ -19,7 +19,6 @@ from rooftune.nufft.sorting import Arrangement
 from rooftune.nufft.space import tile_warps, tile_words
 from rooftune.nufft.tile_interpolate import interpolate_tiles
 from rooftune.nufft.tile_spread import drain_sides, spread_tiles
-from rooftune.nufft.unsorting import with_unsorting
 
 
 def tile_launch(
@@ -42,11 +41,9 @@ def tile_launch(
     summed = torch.float64 if limbs else layout.real
     pointers = [Pointer(kind) for kind in (summed, data, layout.real, torch.int32, torch.int32, torch.float64)]
     programs, warps = layout.jobs * -(-transforms // per_pass), tile_warps(config)
-    by_place = layout.both_ways and not spread
-    counts = layout.jobs, transforms, layout.count if by_place else stride, grid.cells, *sizes
+    counts = layout.jobs, transforms, stride, grid.cells, *sizes
     if not spread:
-        launch = bind(interpolate_tiles, gpu, programs, pointers, *counts, *constants, by_place, num_warps=warps)
-        return with_unsorting(launch, gpu, layout, data, stride, transforms, parts) if by_place else launch
+        return bind(interpolate_tiles, gpu, programs, pointers, *counts, *constants, num_warps=warps)
 
     # At 168 registers a third warp fits on each scheduler, and the smallest float32 tile needs barely more.
     registers = 168 if (precision, config["step"], tile_words(config), limbs) == ("float32", 16, 2048, 0) else None
