@@ -96,7 +96,7 @@ def test_a_coordinate_that_is_not_finite_or_too_far(options, bad):
     plan.setpts(x, y, check=False)
     assert plan.execute(data).isnan().nonzero().flatten().tolist() == [7]
     assert nufft.nufft2d1(x, y, expected, (6, 6), check=False, **options).isnan().all()
-    with pytest.raises(ValueError, match=r"s\[7\]|type 3 transform needs"):
+    with pytest.raises(ValueError, match="type 3 transform needs" if math.isfinite(bad) else r"s\[7\]"):
         nufft.nufft1d3(x, expected, y, **options)
 
 

@@ -1,5 +1,6 @@
 """BabelStream's benchmark on rooftune's kernels: its start values, order, timing and validation."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -86,7 +87,7 @@ def run(
 
     expected, limits = _expected(functions, repeats, dtype), torch.finfo(dtype)
     found = {name: [float(x) for x in array.aminmax()] for name, array in zip("abc", (a, b, c), strict=True)}
-    if total is not None and abs(expected["sum"]) * size < limits.max / 2:  # beyond that it may rightly overflow
+    if total is not None and not (total == math.inf and expected["sum"] * size > limits.max):  # a right overflow
         found["sum"] = [total / size]
     # Each repeat may round differently from the single numbers, as the kernels fuse multiply and add.
     tolerance = limits.eps * max(100, 4 * repeats)
