@@ -173,12 +173,12 @@ def export(
     ops: OpNames = None,
 ) -> None:
     """Add the tuned configs to a file that a team can commit, and freeze with ROOFTUNE_CONFIGS=FILE."""
-    wanted = _Wanted(ops)
-    if not (entries := list(filter(wanted, _own_entries()))):
+    wanted, own = _Wanted(ops), _own_entries()
+    if not (entries := list(filter(wanted, own))):
         names = ", ".join([*wanted.names, *wanted.sources])
         raise UsageError(f"nothing is tuned{names and ' for ' + names}; see `rooftune configs list`")
     store.write(file, [*(store.read(file) if file.exists() else []), *entries])
-    show(f"{len(entries)} written to {file}", *wanted.left_out(_own_entries()))
+    show(f"{len(entries)} written to {file}", *wanted.left_out(own))
 
 
 @configs.command()

@@ -224,9 +224,13 @@ def refuse_tangents(what: str, tensors: Iterable[torch.Tensor]) -> None:
         raise NotImplementedError(f"{what} has no forward-mode derivative")
 
 
+def in_transform() -> bool:
+    """Under torch.func or torch.jit.trace, which would not see a launch."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
 def refuse_transforms(what: str) -> None:
-    """They would not see a launch, and their tensors have no memory for it."""
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+    if in_transform():
         raise NotImplementedError(f"{what} does not work under torch.func or torch.jit.trace")
 
 

@@ -9,7 +9,15 @@ import torch
 from torch.autograd import forward_ad
 
 from rooftune.core import trust
-from rooftune.core.arrays import dtype_name, kind_of, refuse_gradients, same_device, stream_owner, through_torch
+from rooftune.core.arrays import (
+    dtype_name,
+    in_transform,
+    kind_of,
+    refuse_gradients,
+    same_device,
+    stream_owner,
+    through_torch,
+)
 from rooftune.core.gpu import INTERPRETER, Gpu, gpu_of
 from rooftune.core.workspace import capture_id
 from rooftune.nufft.problem import Problem, Shape, eps_floor, fft_size
@@ -159,6 +167,5 @@ def _is_watched(*tensors: Tensor) -> bool:
         torch.compiler.is_compiling()
         or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors))
         or forward_ad._current_level >= 0
-        or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or in_transform()
     )

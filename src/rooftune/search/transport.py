@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
+from cloudpickle import list_registry_pickle_by_value
 
 from rooftune.core import lookup, toolchain
 from rooftune.core.declaration import Call
@@ -25,8 +26,8 @@ def _memoised(function: Callable[..., Any], parameters: dict[str, Any]) -> Calla
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        module = getattr(value, "__module__", None) if isinstance(value, _Memoised) else None
-        if module in ("__main__", *cloudpickle.list_registry_pickle_by_value()):  # pickle would take it by name
+        # Pickle would take a memoised function by name.
+        if isinstance(value, _Memoised) and value.__module__ in {"__main__", *list_registry_pickle_by_value()}:
             return _memoised, (value.__wrapped__, value.cache_parameters())
         return toolchain.kernel_by_value(value) or super().reducer_override(value)
 
@@ -46,7 +47,7 @@ def send(op: Op, calls: Mapping[str, Call], path: Path) -> None:
     # Importing the op's own module would run it again, and it may be the one that called `tune`.
     module = sys.modules.get(op.function.__module__)
     by_value = module is not None and not op.folder and not is_installed(module)
-    by_value = by_value and module.__name__ not in cloudpickle.list_registry_pickle_by_value()  # type: ignore[union-attr]
+    by_value = by_value and module.__name__ not in list_registry_pickle_by_value()  # type: ignore[union-attr]
     if by_value:
         cloudpickle.register_pickle_by_value(module)
     try:

@@ -49,7 +49,7 @@ def copy(a: Array, *, out: Array = None, config: Options = None) -> Array:
 
 def mul(c: Array, s: float, *, out: Array = None, config: Options = None) -> Array:
     """`s * c`."""
-    return _run("mul", c, c, s if type(s) is float else _factor(s), out, config)
+    return _run("mul", c, c, _factor(s), out, config)
 
 
 def add(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Array:
@@ -59,14 +59,14 @@ def add(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Arr
 
 def triad(b: Array, c: Array, s: float, *, out: Array = None, config: Options = None) -> Array:
     """`b + s * c`."""
-    return _run("triad", b, c, s if type(s) is float else _factor(s), out, config)
+    return _run("triad", b, c, _factor(s), out, config)
 
 
 def nstream(a: Array, b: Array, c: Array, s: float, *, config: Options = None) -> Array:
     """`a += b + s * c`, in place. Returns `a`."""
     if a is None:
         raise TypeError("a must be an array; got None")
-    return _run("nstream", b, c, s if type(s) is float else _factor(s), a, config)
+    return _run("nstream", b, c, _factor(s), a, config)
 
 
 def dot(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Array:
@@ -75,7 +75,7 @@ def dot(a: Array, b: Array, *, out: Array = None, config: Options = None) -> Arr
 
 
 def _factor(s: Any) -> float:
-    if isinstance(s, Tensor):
+    if type(s) is not float and isinstance(s, Tensor):  # the first test is far quicker
         refuse_gradients("rooftune.stream", s)
         refuse_tangents("rooftune.stream", [s])
     return float(s)
